@@ -1,0 +1,1 @@
+"""Labelled datasets: layouts, splits, checks and planning."""

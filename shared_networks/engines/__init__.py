@@ -1,0 +1,1 @@
+"""A network made fast on a device, and checked against plain PyTorch."""

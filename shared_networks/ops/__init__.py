@@ -1,0 +1,1 @@
+"""Operators: the plain form, the exportable form and the GPU kernel of each."""

@@ -1,0 +1,220 @@
+"""A bundle's facts, as types. Triples are in the network's axis order (z, y, x)."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+Size = tuple[PositiveInt, PositiveInt, PositiveInt]
+Millimetres = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Axes = tuple[Literal[0, 1, 2], ...]
+
+
+class Facts(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def but(self, **changes: Any) -> Self:
+        """A checked copy with some fields changed."""
+        return type(self)(**{**dict(self), **changes})
+
+
+class Structure(Facts):
+    """What one label value marks in the user's files."""
+
+    value: PositiveInt
+    name: str
+
+
+class Region(Facts):
+    """A union of structures that is scored as one, such as a whole tumour."""
+
+    name: str
+    values: tuple[PositiveInt, ...]
+
+
+class Intensity(Facts):
+    """How each channel is scaled, after clipping. `fixed` uses the given mean and deviation."""
+
+    rule: Literal["zscore", "zscore_nonzero", "minmax", "fixed"] = "zscore"
+    clip: tuple[float, float] | None = None
+    mean: float = 0.0
+    deviation: PositiveFloat = 1.0
+
+
+class Task(Facts):
+    """What weights mean: how a scan becomes their input, and what their classes stand for."""
+
+    modality: Literal["CT", "MR"]
+    channels: tuple[str, ...] = Field(min_length=1)
+    structures: tuple[Structure, ...] = Field(min_length=1)  # class i + 1 is structures[i]; class 0 is background
+    regions: tuple[Region, ...] = ()
+    axes: str = "SAR"  # the body direction toward which each network axis runs
+    slices_first: bool = False  # a thick-slice scan's slice axis becomes z, whichever body axis is nearest
+    spacing_mm: Millimetres  # also assumed for files that hold no geometry
+    resample: Literal["linear", "cubic", "never"] = "linear"
+    crop_to_nonzero: bool = False
+    intensity: Intensity = Intensity()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if sorted("RLAPSI".find(letter) // 2 for letter in self.axes) != [0, 1, 2]:
+            raise ValueError(f"axes is {self.axes!r}, but needs one letter from each of R/L, A/P and S/I")
+        if len(set(self.label_values)) != len(self.label_values):
+            raise ValueError(f"label values {self.label_values[1:]} repeat")
+        return self
+
+    @property
+    def label_values(self) -> tuple[int, ...]:
+        """The user's value for each class, background first."""
+        return (0, *(structure.value for structure in self.structures))
+
+    @property
+    def label_names(self) -> dict[int, str]:
+        return {structure.value: structure.name for structure in self.structures}
+
+
+class Profile(Facts):
+    """The range of the training data, smallest and largest, against which scans and masks are judged."""
+
+    spacing_mm: tuple[Millimetres, Millimetres]
+    extent_mm: tuple[Millimetres, Millimetres]
+    volumes_ml: tuple[tuple[float, float], ...] = ()  # for each structure, where known
+
+
+class Network(Facts):
+    """Any importable network that maps (batch, channels, z, y, x) to logits, and the patch that it takes."""
+
+    target: str
+    arguments: dict[str, Any]
+    patch_size: Size
+
+
+class Fold(Facts):
+    """Patients by key. Without a `train` list, everyone who is not held out trains."""
+
+    train: tuple[int, ...] | None = None
+    validation: tuple[int, ...] = ()
+    test: tuple[int, ...] = ()
+
+
+class Split(Facts):
+    """Who trains, who chooses checkpoints, and who is only scored.
+
+    `shuffle` deals patients into `count` folds, and validates on one. Published splits list their `folds`, keyed by the
+    `number` in a patient's name or by `rank`, from 1, among the sorted paths.
+    """
+
+    by: Literal["shuffle", "number", "rank"] = "shuffle"
+    count: int = Field(5, ge=2)
+    folds: tuple[Fold, ...] = ()
+    numbers_per_patient: PositiveInt = 1  # with 2, cases 2k - 1 and 2k are one person
+
+
+class Augment(Facts):
+    """One random change, with a strength drawn uniformly from `range`.
+
+    `rotate` is in degrees about each of `axes`; `scale` and `low_resolution` act along `axes`; `mirror` flips each of
+    `axes` with the given probability. `gamma` and `inverted_gamma` keep mean and deviation, and `plain_gamma` does not.
+    """
+
+    kind: Literal[
+        "rotate",
+        "scale",
+        "mirror",
+        "noise",
+        "blur",
+        "brightness",
+        "shift",
+        "contrast",
+        "low_resolution",
+        "gamma",
+        "inverted_gamma",
+        "plain_gamma",
+    ]
+    probability: Fraction
+    range: tuple[float, float] = (0.0, 0.0)
+    axes: Axes = (0, 1, 2)
+    channel_probability: Fraction = 1.0
+
+
+class Optimiser(Facts):
+    """The rate rises over `warm_up` (a share of the run), then falls as (1 - progress) ** 0.9."""
+
+    kind: Literal["sgd", "adamw", "muon"]
+    learning_rate: PositiveFloat
+    momentum: Fraction = 0.9
+    weight_decay: float = 0.0
+    clip_norm: PositiveFloat | None = None
+    warm_up: Fraction = 0.0
+    rate_set_at: Literal["step", "epoch_start", "epoch_end"] = "step"  # whose progress gives a step its rate
+
+
+class Loss(Facts):
+    """Soft Dice plus cross-entropy. `head_weights` has one entry for each output that is supervised."""
+
+    dice_weight: float = 1.0
+    cross_entropy_weight: float = 1.0
+    dice_background: bool = False
+    dice_over_batch: bool = False
+    head_weights: tuple[float, ...] = (1.0,)
+
+
+class Training(Facts):
+    """A run lasts `epochs`, or else a time on the clock. Without `steps_per_epoch`, an epoch has one patch a case."""
+
+    batch_size: PositiveInt
+    epochs: PositiveInt | None = None
+    steps_per_epoch: PositiveInt | None = None
+    optimiser: Optimiser
+    loss: Loss = Loss()
+    augmentation: tuple[Augment, ...] = ()
+    foreground_share: Fraction = 0.0  # of each batch, centred on a labelled voxel
+    label_crop_margin: int | None = None  # training patches stay within this many voxels of the label's box, in plane
+    average_share: Fraction = 0.0  # weights are averaged over about this share of the steps so far
+    mixed_precision: bool = True
+    keep: Literal["last", "best_dice", "lowest_loss"] = "best_dice"  # judged on validation cases, never on test cases
+
+
+class Inference(Facts):
+    overlap: float = Field(0.5, ge=0, lt=1)
+    blend: Literal["logits", "probabilities"] = "logits"
+    mirror_axes: Axes = ()
+    largest_component: bool = False
+
+
+class Credits(Facts):
+    """What the model card says about the data."""
+
+    dataset: str
+    source: str = ""
+    terms: str = ""  # of the data, and so of weights trained on it
+    references: tuple[str, ...] = ()
+    limits: tuple[str, ...] = ()
+
+
+class Paper(Facts):
+    """The published result that a bundle can reproduce. All figures are the authors'."""
+
+    title: str
+    parameters_m: float
+    macs_g: float
+    dice: float | None = None
+    inference: Inference  # as used for the paper's table
+    protocol: str  # a name in `evaluation.protocols`
+    scored_values: tuple[int, ...] = ()  # where the table leaves some structures out
+    departures: tuple[str, ...] = ()
+    import_problem: str = ""  # why the authors' weights cannot be used, if so
+
+
+class Recipe(Facts):
+    name: str
+    version: str = "0.1.0"
+    description: str
+    task: Task
+    profile: Profile | None = None
+    network: Network
+    split: Split = Split()
+    training: Training
+    inference: Inference = Inference()
+    credits: Credits
+    paper: Paper | None = None

@@ -1,0 +1,1 @@
+"""Voxels with geometry: reading, writing, reorienting and resampling."""
