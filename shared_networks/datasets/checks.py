@@ -1,0 +1,160 @@
+"""Read every case once before a long job: list all that is wrong, and gather what planning needs."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from shared_networks.datasets.alignment import align_label
+from shared_networks.datasets.case import Case, Dataset
+from shared_networks.errors import InputError
+from shared_networks.scans.grid import Grid
+from shared_networks.scans.read import read_mask, read_scan
+from shared_networks.scans.scan import Scan
+
+SAMPLE_SIZE = 1000
+MOST_THREADS = 4  # each holds one case in memory
+
+
+@dataclass(frozen=True, eq=False)
+class CaseFacts:
+    case: Case
+    grid: Grid
+    channels: int
+    modality: str | None  # as the header states it
+    voxel_counts: dict[int, int]  # by label value, for those present; 0 is the background
+    nonzero_box: tuple[slice, ...]  # (i, j, k), around the voxels that are not zero in every channel
+    minimum: float
+    maximum: float
+    foreground_sample: np.ndarray  # (channels, up to SAMPLE_SIZE) float32 intensities of labelled voxels
+    centroids_mm: dict[int, np.ndarray]  # by label value, in RAS
+    digest: str  # of the image's voxels
+
+
+def read_case(case: Case, assumed_spacing_mm: tuple[float, float, float] | None = None) -> tuple[Scan, np.ndarray]:
+    """The scan, and its label values (i, j, k) on the same grid."""
+    scan = read_scan(case.images, assumed_spacing_mm=assumed_spacing_mm)
+    if case.frame_order:
+        if len(scan.voxels) != len(case.frame_order):
+            raise InputError(f"{case.images[0]} has {len(scan.voxels)} channels, not {len(case.frame_order)}.")
+        scan = replace(scan, voxels=scan.voxels[list(case.frame_order)])
+    mask = read_mask(case.label, assumed_spacing_mm=assumed_spacing_mm)
+    if len(mask.voxels) != 1:
+        raise InputError(f"{case.label} has {len(mask.voxels)} volumes. Merge them into one, with a value a structure.")
+    labels = align_label(case, scan, mask)
+    for stored, meant in case.relabel:
+        labels = np.where(labels == stored, np.min_scalar_type(meant).type(meant), labels)
+    return scan, labels
+
+
+def check_cases(dataset: Dataset, label_values: Collection[int] | None) -> list[CaseFacts]:
+    """Without `label_values`, those that the dataset declares are allowed, or else any."""
+    allowed = {0, *(dataset.label_names if label_values is None else label_values)}
+
+    def examine(case: Case) -> CaseFacts | str:
+        try:
+            return _facts(case, *read_case(case, dataset.assumed_spacing_mm))
+        except InputError as error:
+            return f"{case.name}: {error}"
+
+    with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
+        results = list(pool.map(examine, dataset.cases))
+    facts = [result for result in results if isinstance(result, CaseFacts)]
+    problems = [*dataset.problems, *(result for result in results if isinstance(result, str))]
+    problems += _unknown_values(facts, allowed) if len(allowed) > 1 else []
+    problems += _odd_channel_counts(facts, dataset) + _copies(facts)
+    if problems:
+        count = "a problem" if len(problems) == 1 else f"{len(problems)} problems"
+        raise InputError("\n  ".join([f"The dataset has {count}:", *sorted(problems)]))
+    return facts
+
+
+def _facts(case: Case, scan: Scan, labels: np.ndarray) -> CaseFacts:
+    voxels = scan.voxels
+    lowest, highest = voxels.min(axis=(1, 2, 3)), voxels.max(axis=(1, 2, 3))
+    if (constant := np.flatnonzero(lowest == highest)).size:
+        channel = int(constant[0])
+        which = case.images[channel] if len(case.images) == len(voxels) else f"channel {channel} of {case.images[0]}"
+        raise InputError(f"every voxel of {which} is {lowest[channel]:g}. Export it again, or take the case out.")
+
+    voxel_counts, centroids_mm, sampled = _labelled_voxels(labels, scan.grid)
+    nonzero = voxels.any(axis=0)
+    occupied = (np.flatnonzero(nonzero.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1)))
+    digest = hashlib.sha256()
+    for plane in voxels.transpose(0, 3, 2, 1).reshape(-1, *voxels.shape[2:0:-1]):
+        digest.update(plane.astype(np.float32).tobytes())
+    return CaseFacts(
+        case=case,
+        grid=scan.grid,
+        channels=len(voxels),
+        modality=scan.header.modality,
+        voxel_counts=voxel_counts,
+        nonzero_box=tuple(slice(int(indices[0]), int(indices[-1]) + 1) for indices in occupied),
+        minimum=float(lowest.min()),
+        maximum=float(highest.max()),
+        foreground_sample=voxels[:, *sampled].astype(np.float32),
+        centroids_mm=centroids_mm,
+        digest=digest.hexdigest(),
+    )
+
+
+def _labelled_voxels(labels: np.ndarray, grid: Grid) -> tuple[dict[int, int], dict[int, np.ndarray], np.ndarray]:
+    """Counts and centroids by value, and the indices (3, n) of a sample. A slice at a time, to spare memory."""
+    per_slice = np.array([np.count_nonzero(labels[:, :, k]) for k in range(labels.shape[2])])
+    total = int(per_slice.sum())
+    chosen = np.sort(np.random.default_rng(0).choice(total, min(total, SAMPLE_SIZE), replace=False))
+    starts = np.cumsum(per_slice) - per_slice
+    sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(4))  # of (i, j, k, 1)
+    sampled = [np.empty((3, 0), np.intp)]
+    for k in np.flatnonzero(per_slice):
+        i, j = np.nonzero(labels[:, :, k])
+        values, classes, counts = np.unique(labels[i, j, k], return_inverse=True, return_counts=True)
+        rows = np.column_stack([np.bincount(classes, i), np.bincount(classes, j), counts * k, counts])
+        for value, row in zip(values.tolist(), rows, strict=True):
+            sums[value] += row
+        here = chosen[(chosen >= starts[k]) & (chosen < starts[k] + len(i))] - starts[k]
+        sampled.append(np.stack([i[here], j[here], np.full(len(here), k)]))
+    voxel_counts = {0: labels.size - total} | {value: int(sums[value][3]) for value in sorted(sums)}
+    centroids_mm = {value: (grid.affine @ sums[value])[:3] / sums[value][3] for value in sorted(sums)}
+    return voxel_counts, centroids_mm, np.concatenate(sampled, axis=1)
+
+
+def _unknown_values(facts: list[CaseFacts], allowed: set[int]) -> list[str]:
+    return [
+        f"{own.case.name}: {own.case.label} holds the label values {_some(unknown)}, but only {_some(allowed, 30)} "
+        "are known. Correct the label, or declare the structure."
+        for own in facts
+        if (unknown := own.voxel_counts.keys() - allowed)
+    ]
+
+
+def _some(values: Collection[int], most: int = 8) -> str:
+    return ", ".join(map(str, sorted(values)[:most])) + (f" and {len(values) - most} more" if len(values) > most else "")
+
+
+def _odd_channel_counts(facts: list[CaseFacts], dataset: Dataset) -> list[str]:
+    counts = [own.channels for own in facts]
+    expected = len(dataset.channels) or max(sorted(set(counts)), key=counts.count, default=0)
+    return [
+        f"{own.case.name}: {own.case.images[0]} gives {own.channels} channels or frames, where {expected} are expected. "
+        "Give every case the same channels, and each labelled frame a file of its own."
+        for own in facts
+        if own.channels != expected
+    ]
+
+
+def _copies(facts: list[CaseFacts]) -> list[str]:
+    """One image under two patients' names could be trained on and scored. Under one patient's, it does no harm."""
+    holders: dict[str, list[Case]] = defaultdict(list)
+    for own in facts:
+        holders[own.digest].append(own.case)
+    return [
+        f"{cases[0].name}: the same image as {', '.join(case.name for case in cases[1:])}, so a split could train on "
+        "one and score the other. Keep one, or give them one `patient` in a CSV."
+        for cases in holders.values()
+        if len({case.patient for case in cases}) > 1
+    ]
