@@ -1,0 +1,101 @@
+"""Surface voxels, and exact distances between two surfaces on any affine grid."""
+
+import itertools
+
+import numpy as np
+
+SLAB_VOXELS = 1 << 19  # a slab and its temporaries stay in the processor's cache
+PROBES = 160  # nearby lattice offsets tried before a tree is searched
+PROBE_REACH = 8  # in voxels
+
+
+def foreground_box(*masks: np.ndarray) -> tuple[slice, ...] | None:
+    """The smallest box that holds every non-zero voxel, or None if there is none."""
+    seen = [np.zeros(n, bool) for n in masks[0].shape]
+    for mask in masks:
+        slow, middle, fast = np.argsort(np.abs(mask.strides))[::-1]
+        ordered = mask.transpose(slow, middle, fast)[:, :, :: -1 if mask.strides[fast] < 0 else 1]
+        seen[slow] |= np.bitwise_or.reduce(ordered, axis=1).any(axis=1)
+        shadow = np.bitwise_or.reduce(ordered, axis=0)[:, :: -1 if mask.strides[fast] < 0 else 1]
+        seen[middle] |= shadow.any(axis=1)
+        seen[fast] |= shadow.any(axis=0)
+    if not seen[0].any():
+        return None
+    return tuple(slice(int(along.argmax()), len(along) - int(along[::-1].argmax())) for along in seen)
+
+
+def surface_voxels(padded: np.ndarray) -> dict[int, np.ndarray]:
+    """For each non-zero value, the flat indices of its voxels that share a face with another value.
+
+    `padded` is in C order with a border of zeros, so a neighbour is a fixed step away and all values take one pass.
+    """
+    flat, plane, row = padded.ravel(), padded[0].size, padded.shape[2]
+    found = []
+    for start in range(plane, flat.size - plane, SLAB_VOXELS):
+        stop = min(start + SLAB_VOXELS, flat.size - plane)
+        slab = flat[start:stop]
+        differs = np.zeros(slab.size, bool)
+        for step in (1, -1, row, -row, plane, -plane):
+            differs |= slab != flat[start + step : stop + step]
+        found.append(np.flatnonzero(differs & (slab != 0)) + start)
+    indices = np.concatenate(found)
+    values = flat[indices]
+    order = np.argsort(values, kind="stable")
+    values, indices = values[order], indices[order]
+    starts = np.flatnonzero(np.diff(values, prepend=0))
+    return dict(zip(values[starts].tolist(), np.split(indices, starts)[1:], strict=True))
+
+
+class Lattice:
+    """Nearest-neighbour distances between voxel centres. The columns of `axes` are one step along each index."""
+
+    def __init__(self, axes: np.ndarray) -> None:
+        self.axes = axes
+        cube = np.indices((2 * PROBE_REACH + 1,) * 3).reshape(3, -1) - PROBE_REACH
+        lengths = np.linalg.norm(axes @ cube, axis=0)
+        # Every offset shorter than this lies inside the cube, however sheared the axes are.
+        complete = (PROBE_REACH + 1) / np.linalg.norm(np.linalg.inv(axes), axis=1).max()
+        nearest = np.argsort(lengths)[: min(PROBES, np.count_nonzero(lengths < complete))]
+        self.offsets, self.lengths = cube[:, nearest], lengths[nearest]
+
+    def distances(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """From each point to its nearest target. Both are (3, N) indices."""
+        found = self._probe(points, targets)
+        far = np.flatnonzero(np.isnan(found))
+        if far.size:
+            found[far] = self._search(points[:, far], targets)
+        return found
+
+    def _probe(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """Most points of a fair mask have a target close by: look there, nearest first. NaN where there is none."""
+        reach = np.abs(self.offsets).max(axis=1, keepdims=True)
+        corner = targets.min(axis=1, keepdims=True) - 2 * reach
+        shape = targets.max(axis=1, keepdims=True) - corner + 2 * reach + 1
+        strides = np.array([shape[1, 0] * shape[2, 0], shape[2, 0], 1])
+        is_target = np.zeros(shape.prod(), bool)
+        is_target[_flatten(targets - corner, strides)] = True
+
+        local = points - corner
+        waiting = np.flatnonzero(((local >= reach) & (local < shape - reach)).all(axis=0))
+        steps = _flatten(self.offsets, strides)
+        at = _flatten(local, strides)[waiting] + steps.min()
+        found = np.full(points.shape[1], np.nan)
+        for length, ring in itertools.groupby(zip(self.lengths, steps - steps.min(), strict=True), lambda x: x[0]):
+            if not waiting.size:
+                break
+            hit = np.logical_or.reduce([is_target[step:].take(at) for _, step in ring])
+            found[waiting[hit]] = length
+            waiting, at = waiting[~hit], at[~hit]
+        return found
+
+    def _search(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        from scipy.spatial import KDTree
+
+        # An oblique grid is turned upright, which keeps distances and suits the tree's boxes.
+        upright = np.linalg.qr(self.axes, mode="r")
+        tree = KDTree((upright @ targets).T, leafsize=64, balanced_tree=False, compact_nodes=False)
+        return tree.query((upright @ points).T)[0]
+
+
+def _flatten(indices: np.ndarray, strides: np.ndarray) -> np.ndarray:
+    return indices[0] * strides[0] + indices[1] * strides[1] + indices[2]
