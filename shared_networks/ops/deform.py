@@ -1,0 +1,104 @@
+"""The deformable 3×3×3 convolution, in plain PyTorch: it needs no compiler and runs on any device."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def tap_positions(x: Tensor) -> list[Tensor]:
+    """Where the taps of an ordinary convolution of `x` lie: for each axis, integers of shape (N, 27)."""
+    depth, height, width = x.shape[2:]
+    voxel = torch.arange(depth * height * width, device=x.device).unsqueeze(1)
+    tap = torch.arange(27, device=x.device)
+    return [
+        voxel // (height * width) + tap // 9 - 1,
+        voxel // width % height + tap // 3 % 3 - 1,
+        voxel % width + tap % 3 - 1,
+    ]
+
+
+def _displacements(offsets: Tensor) -> list[Tensor]:
+    """For each axis, (B, N, 27), in at least single precision."""
+    if offsets.dtype != torch.float64:
+        offsets = offsets.float()
+    return list(offsets.flatten(2).transpose(1, 2).reshape(offsets.shape[0], -1, 27, 3).unbind(3))
+
+
+def interpolate_taps(x: Tensor, offsets: Tensor) -> Tensor:
+    """`sample_taps` by `grid_sample`."""
+    positions, moves = tap_positions(x), _displacements(offsets)
+    grid = torch.stack([(2 * (positions[a] + moves[a]) + 1) / x.shape[2 + a] - 1 for a in [2, 1, 0]], dim=-1)
+    taps = F.grid_sample(x.to(grid.dtype), grid.unsqueeze(1), align_corners=False)  # (B, C, 1, N, 27)
+    return taps.squeeze(2).permute(0, 2, 3, 1).to(x.dtype)
+
+
+def gather_taps(x: Tensor, offsets: Tensor) -> Tensor:
+    """`sample_taps` by eight row gathers, since TensorRT and OpenVINO have no 5D GridSample.
+
+    Positions stay integers and only displacements are floats, so half precision never rounds a coordinate.
+    """
+    # Two voxels of zeros on each side: a cell that is pushed back to the rim reads nothing but zeros.
+    table = F.pad(x.permute(0, 2, 3, 4, 1), [0, 0, 2, 2, 2, 2, 2, 2])
+    positions, moves = tap_positions(x), _displacements(offsets)
+    row = torch.arange(x.shape[0], device=x.device).view(-1, 1, 1)
+    shares: list[Tensor] = []
+    for axis in range(3):
+        whole = moves[axis].floor()
+        shares.append((moves[axis] - whole).to(x.dtype).unsqueeze(-1))
+        cell = (whole.long() + positions[axis] + 2).clamp(0, x.shape[2 + axis] + 2)
+        row = row * table.shape[1 + axis] + cell
+    rows = table.reshape(-1, x.shape[1])
+    planes: list[Tensor] = []
+    for z in range(2):
+        lines: list[Tensor] = []
+        for y in range(2):
+            first = row + (z * table.shape[2] + y) * table.shape[3]
+            lines.append(_between(F.embedding(first, rows), F.embedding(first + 1, rows), shares[2]))
+        planes.append(_between(lines[0], lines[1], shares[1]))
+    return _between(planes[0], planes[1], shares[0])
+
+
+def _between(low: Tensor, high: Tensor, share: Tensor) -> Tensor:
+    return low + (high - low) * share
+
+
+def sample_taps(x: Tensor, offsets: Tensor) -> Tensor:
+    """Read each voxel's 27 displaced taps: (B, C, D, H, W) and (B, 81, D, H, W) to (B, D·H·W, 27, C).
+
+    Channel 3t + a of `offsets` moves tap t (row-major) along axis a, in voxels. Reading is trilinear, with zeros
+    outside the grid.
+    """
+    if torch.jit.is_scripting():
+        return gather_taps(x, offsets)
+    else:
+        recording = torch.jit.is_tracing() or torch.compiler.is_exporting()
+        return gather_taps(x, offsets) if recording else interpolate_taps(x, offsets)
+
+
+class DeformConv3d(nn.Module):
+    """A dense 3³ convolution whose taps are displaced by another convolution of the same input."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.offsets = nn.Conv3d(width, 81, 3, padding=1)
+        ordinary = nn.Conv3d(width, width, 3)
+        self.weight = ordinary.weight
+        self.bias = ordinary.bias
+        self.fused = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        taps = self.sample(x, self.offsets(x))
+        weight = self.weight.permute(0, 2, 3, 4, 1).flatten(1)
+        return F.linear(taps.flatten(2), weight, self.bias).transpose(1, 2).reshape(x.shape)
+
+    def sample(self, x: Tensor, offsets: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact test)
+            if self.fused:
+                return self._sample_fused(x, offsets)
+        return sample_taps(x, offsets)
+
+    @torch.jit.unused
+    def _sample_fused(self, x: Tensor, offsets: Tensor) -> Tensor:
+        from shared_networks.ops import deform_kernel
+
+        return deform_kernel.sample_taps(x, offsets)
