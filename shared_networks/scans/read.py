@@ -1,0 +1,170 @@
+"""The one reader: any format in, finite voxels on a grid in RAS millimetres out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from shared_networks.errors import InputError
+from shared_networks.scans.limits import check_voxel_count
+from shared_networks.scans.scan import Header, Opened, Scan
+from shared_networks.scans.source import Source
+
+Readable = Source | Path | str | Sequence[Source | Path | str]
+Spacing = Sequence[float] | None
+
+_LARGEST_VALUE = float(np.finfo(np.float32).max)  # anything larger would be infinite in the network
+_FLATTEST_GRID = 0.1  # the volume spanned by the unit axes; a gantry tilt of 30 degrees gives 0.87
+
+
+def read_header(what: Readable, *, assumed_spacing_mm: Spacing = None) -> Header:
+    """The grid and the number of frames, with no voxels read."""
+    return _joined([one.header for one in _open_all(what, assumed_spacing_mm)])
+
+
+def read_scan(what: Readable, *, assumed_spacing_mm: Spacing = None) -> Scan:
+    """Read a file, a DICOM series (a folder or a zip), or a sequence of them: one a channel, all on one grid.
+
+    `assumed_spacing_mm` (i, j, k) is for files without geometry. Voxels that are NaN or infinite take the lowest finite
+    value of their frame, which is air in a CT and background in an MRI, and the scan gets a note.
+    """
+    voxels, header = _read(what, assumed_spacing_mm)
+    notes = list(header.notes)
+    if voxels.dtype.kind == "f":
+        for index, frame in enumerate(voxels):
+            if not (frame.min() >= -_LARGEST_VALUE and frame.max() <= _LARGEST_VALUE):
+                source = header.sources[index if len(header.sources) > 1 else 0]
+                with _reading(source):
+                    notes.append(_fill(frame, source, f" of frame or channel {index}" if len(voxels) > 1 else ""))
+    return Scan(voxels, header, tuple(notes))
+
+
+def read_mask(what: Readable, *, assumed_spacing_mm: Spacing = None) -> Scan:
+    """Read label values, in the smallest integer type that holds them."""
+    voxels, header = _read(what, assumed_spacing_mm)
+    source = header.sources[0]
+    low, high = voxels.min(), voxels.max()
+    if not (float(low) > -(2**31) and float(high) < 2**31):
+        raise InputError(f"{source}: its values run from {low} to {high}, so it is not a mask. Give the label file.")
+    with _reading(source):
+        if voxels.dtype.kind == "f":
+            rounded = np.rint(voxels)
+            voxels -= rounded
+            if (error := max(voxels.max(), -voxels.min())) > 1e-3:
+                raise InputError(
+                    f"{source}: its values are not whole numbers (off by up to {error:.2g}), so it is not a mask. "
+                    "Give the label file, and resample labels only by nearest neighbour."
+                )
+            voxels, low, high = rounded, np.rint(low), np.rint(high)
+        dtype = np.min_scalar_type(int(high) if low >= 0 else min(int(low), -int(high) - 1))
+        return Scan(voxels.astype(dtype, copy=False), header, header.notes)
+
+
+def _read(what: Readable, spacing: Spacing) -> tuple[np.ndarray, Header]:
+    opened = _open_all(what, spacing)
+    header = _joined([one.header for one in opened])
+    volumes = []
+    for one in opened:
+        with _reading(one.header.sources[0]):
+            volume = one.load()
+            wanted = {"b1": np.uint8, "f2": np.float32}.get(volume.dtype.str[1:], volume.dtype)
+            volumes.append(volume.astype(wanted, copy=False))
+    if len(volumes) == 1:
+        return volumes[0], header
+    with _reading(header.sources[0]):
+        return np.concatenate([volume.transpose(0, 3, 2, 1) for volume in volumes]).transpose(0, 3, 2, 1), header
+
+
+def _open_all(what: Readable, spacing: Spacing) -> list[Opened]:
+    opened = []
+    for item in [what] if isinstance(what, Source | Path | str) else what:
+        source = item if isinstance(item, Source) else Source.of(item)
+        with _reading(source):
+            opened.append(_open(source, spacing))
+        affine = opened[-1].header.grid.affine
+        spacing_mm = opened[-1].header.grid.spacing_mm
+        if not (np.isfinite(affine).all() and abs(np.linalg.det(affine)) > _FLATTEST_GRID * spacing_mm.prod()):
+            raise InputError(f"{source}: its axes do not span a volume: {affine[:3].tolist()}. Mend its header.")
+    if not opened:
+        raise InputError("No scan was given. Give a file, a DICOM series, or one file for each channel.")
+    return opened
+
+
+def _open(source: Source, spacing: Spacing) -> Opened:
+    path = source.paths[0]
+    if not path.is_dir() and not path.stat().st_size and len(source.paths) == 1:
+        raise InputError(f"{source}: the file is empty. Copy or export the scan again.")
+    match source.format:  # each format's library is loaded only when it is needed
+        case "nifti":
+            from shared_networks.scans.nifti import open_nifti
+
+            return open_nifti(source)
+        case "nrrd" | "meta":
+            from shared_networks.scans.itk import open_itk
+
+            return open_itk(source)
+        case "hdf5":
+            from shared_networks.scans.hdf5 import open_hdf5
+
+            return open_hdf5(source, spacing)
+        case "dicom":
+            from shared_networks.scans.dicom import open_dicom
+
+            return open_dicom(source)
+
+
+def _joined(headers: list[Header]) -> Header:
+    """One header for channels that are stored a file each."""
+    first = headers[0]
+    if len(headers) == 1:
+        return first
+    for header in headers:
+        if header.frames > 1:
+            raise InputError(
+                f"{header.sources[0]}: it has {header.frames} frames, but is given as one channel. "
+                "Give one 3D file for each channel, or one 4D file alone."
+            )
+        if not first.grid.matches(header.grid):
+            raise InputError(
+                f"{header.sources[0]}: its grid ({header.grid}) is not that of {first.sources[0]} ({first.grid}). "
+                "Register and resample all channels to one grid."
+            )
+    check_voxel_count((*first.grid.shape, len(headers)), first.sources[0])
+    return replace(
+        first,
+        frames=len(headers),
+        sources=tuple(header.sources[0] for header in headers),
+        notes=tuple(dict.fromkeys(note for header in headers for note in header.notes)),
+    )
+
+
+def _fill(frame: np.ndarray, source: Source, where: str) -> str:
+    finite = (frame >= -_LARGEST_VALUE) & (frame <= _LARGEST_VALUE)
+    if not finite.any():
+        raise InputError(f"{source}: every voxel{where} is NaN or infinite. Export the scan again.")
+    lowest = frame.min(where=finite, initial=np.inf)
+    frame[~finite] = lowest
+    count = finite.size - np.count_nonzero(finite)
+    return f"{count:,} NaN or infinite voxels{where} were filled with the lowest finite value, {lowest:g}."
+
+
+@contextmanager
+def _reading(source: Source) -> Iterator[None]:
+    """Name the file in whatever a library raises. Parsers of damaged files raise nearly anything."""
+    try:
+        yield
+    except InputError:
+        raise
+    except FileNotFoundError as error:
+        raise InputError(f"{source}: no such file or folder. Check the path.") from error
+    except PermissionError as error:
+        raise InputError(f"{source}: permission to read it is denied. Check its owner and mode.") from error
+    except MemoryError as error:
+        raise InputError(f"{source}: too large for the memory available. Crop it, or allow more memory.") from error
+    except EOFError as error:
+        raise InputError(f"{source}: truncated: it ends before its voxels do. Copy or export it again.") from error
+    except Exception as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[-1]
+        raise InputError(f"{source}: damaged or truncated ({cause}). Copy or export the scan again.") from error

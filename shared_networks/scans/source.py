@@ -1,0 +1,67 @@
+"""Where a scan is stored."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Format = Literal["nifti", "nrrd", "meta", "hdf5", "dicom"]
+
+SUFFIXES: dict[str, Format] = {
+    ".nii.gz": "nifti",
+    ".nii": "nifti",
+    ".seg.nrrd": "nrrd",
+    ".nrrd": "nrrd",
+    ".nhdr": "nrrd",
+    ".mha": "meta",
+    ".mhd": "meta",
+    ".h5": "hdf5",
+    ".hdf5": "hdf5",
+    ".dcm": "dicom",
+    ".dicom": "dicom",
+    ".ima": "dicom",
+    ".zip": "dicom",
+}
+
+
+def split_suffix(file_name: str) -> tuple[str, str]:
+    """`"a.b.NII.GZ"` gives `("a.b", ".nii.gz")`. The suffix is empty if it is no format's."""
+    for suffix in SUFFIXES:
+        if file_name[-len(suffix) :].lower() == suffix:
+            return file_name[: -len(suffix)], suffix
+    return file_name, ""
+
+
+def format_of(file_name: str) -> Format:
+    """DICOM is the only format whose files may have any name."""
+    return SUFFIXES.get(split_suffix(file_name)[1], "dicom")
+
+
+def own_name(path: Path) -> str:
+    """The last part of a path, even of `.` or `..`. Links keep their names."""
+    return Path(os.path.normpath(path.absolute())).name
+
+
+@dataclass(frozen=True)
+class Source:
+    """One volume on disk: a file, or a DICOM series. `name` never comes from patient tags."""
+
+    name: str
+    paths: tuple[Path, ...]  # one file or folder, or the files of a series
+    key: str = "image"  # the dataset, in an HDF5 file
+    members: tuple[str, ...] = ()  # the files of a series, in a zip
+
+    @classmethod
+    def of(cls, path: Path | str, key: str = "image") -> "Source":
+        """One file, or a folder or zip that holds one DICOM series."""
+        path = Path(path)
+        return cls(split_suffix(own_name(path))[0], (path,), key)
+
+    @property
+    def format(self) -> Format:
+        return "dicom" if self.paths[0].is_dir() else format_of(self.paths[0].name)
+
+    def __str__(self) -> str:
+        if len(self.paths) > 1 or self.members:
+            return f"{os.path.commonpath([path.absolute() for path in self.paths])} (series {self.name})"
+        return str(self.paths[0]) if self.key == "image" else f"{self.paths[0]} (dataset {self.key})"
