@@ -27,10 +27,12 @@ def lively(recipe: Network, seed: int = 0, **changes) -> torch.nn.Module:
     torch.manual_seed(seed)
     net = build(recipe, **changes).eval()
     for name, tensor in net.state_dict().items():
-        if name.endswith(("running_var", "scale", "temperature")) or (name.endswith("weight") and tensor.ndim == 1):
-            tensor.uniform_(0.5, 1.2)
+        if name.endswith("_scale"):
+            tensor.uniform_(0.2, 0.4)  # these gate by multiplying, and larger ones blow the scores up
+        elif name.endswith(("running_var", "scale", "temperature")) or (name.endswith("weight") and tensor.ndim == 1):
+            tensor.uniform_(0.7, 1.2)
         elif name.endswith("weight"):
-            tensor.normal_(std=0.9 * tensor[0].numel() ** -0.5)
+            tensor.normal_(std=0.7 * tensor[0].numel() ** -0.5)
         elif tensor.is_floating_point():
             tensor.normal_(std=0.2)
     return net
