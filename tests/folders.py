@@ -1,7 +1,7 @@
 """Small generated datasets in each layout. Every writer fills `root` and returns it.
 
-Structures are ellipsoids that are brighter than their noisy surroundings, each by its own amount, so a network can learn
-them. Shapes and spacings are in the files' axis order (i, j, k). `PAPER_FOLDERS` has a writer for each paper dataset.
+Structures are ellipsoids that are brighter than their noisy surroundings, each by its own amount, so a network can
+learn them. Shapes and spacings are in the files' axis order (i, j, k). `PAPER_FOLDERS` has the papers' datasets.
 """
 
 import json
@@ -29,7 +29,7 @@ def blobs(name, shape=SHAPE, values=(1, 2), channels=1, ct=False):
     if not ct:
         return (200 + 400 * image).astype(np.int16), labels
     image = -100 + 250 * image
-    image[:, :1] = -1000
+    image[:, -1] = -1000
     return image.astype(np.int16), labels
 
 

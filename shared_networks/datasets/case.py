@@ -18,7 +18,7 @@ class Case:
     group: str = ""  # a diagnosis, for balanced folds
     frame_order: tuple[int, ...] = ()  # a 4D file's frames in channel order, where that is not the stored order
     relabel: tuple[tuple[int, int], ...] = ()  # (stored, meant), where a copy of a dataset has other label values
-    tissue_hu: tuple[float, float] | None = None  # what the label covers in CT, where its header cannot be trusted
+    label_header_trusted: bool = True  # if not, the CT itself may show which way round the label lies
 
 
 @dataclass(frozen=True)

@@ -82,11 +82,12 @@ def _facts(case: Case, scan: Scan, labels: np.ndarray) -> CaseFacts:
         raise InputError(f"every voxel of {which} is {lowest[channel]:g}. Export it again, or take the case out.")
 
     voxel_counts, centroids_mm, sampled = _labelled_voxels(labels, scan.grid)
-    nonzero = voxels.any(axis=0)
+    nonzero = np.asarray(voxels.any(axis=0))
     occupied = (np.flatnonzero(nonzero.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1)))
     digest = hashlib.sha256()
-    for plane in voxels.transpose(0, 3, 2, 1).reshape(-1, *voxels.shape[2:0:-1]):
-        digest.update(plane.astype(np.float32).tobytes())
+    for channel_voxels in voxels:
+        for plane in channel_voxels.T:  # as floats, so that the stored type does not matter
+            digest.update(plane.astype(np.float32).tobytes())
     return CaseFacts(
         case=case,
         grid=scan.grid,
@@ -133,14 +134,16 @@ def _unknown_values(facts: list[CaseFacts], allowed: set[int]) -> list[str]:
 
 
 def _some(values: Collection[int], most: int = 8) -> str:
-    return ", ".join(map(str, sorted(values)[:most])) + (f" and {len(values) - most} more" if len(values) > most else "")
+    return ", ".join(map(str, sorted(values)[:most])) + (
+        f" and {len(values) - most} more" if len(values) > most else ""
+    )
 
 
 def _odd_channel_counts(facts: list[CaseFacts], dataset: Dataset) -> list[str]:
     counts = [own.channels for own in facts]
     expected = len(dataset.channels) or max(sorted(set(counts)), key=counts.count, default=0)
     return [
-        f"{own.case.name}: {own.case.images[0]} gives {own.channels} channels or frames, where {expected} are expected. "
+        f"{own.case.name}: {own.case.images[0]} gives {own.channels} channels or frames, not {expected}. "
         "Give every case the same channels, and each labelled frame a file of its own."
         for own in facts
         if own.channels != expected

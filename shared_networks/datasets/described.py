@@ -4,13 +4,13 @@ import json
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
 from shared_networks.datasets.case import Dataset
-from shared_networks.datasets.listing import entries
-from shared_networks.datasets.pairing import Files, named, pair_up
+from shared_networks.datasets.listing import entries, listed_path, scan_files
+from shared_networks.datasets.pairing import named, pair_up, short_names
 from shared_networks.errors import InputError
 from shared_networks.recipe import Region
 from shared_networks.scans.source import Source
@@ -22,7 +22,9 @@ class _Description(BaseModel):
     name: str | None = None
     reference: Any = None
     licence: Any = Field(None, validation_alias=AliasChoices("licence", "license"))
-    channel_names: dict[NonNegativeInt, str] = Field(validation_alias=AliasChoices("channel_names", "modality"))
+    channel_names: dict[NonNegativeInt, str] = Field(
+        min_length=1, validation_alias=AliasChoices("channel_names", "modality")
+    )
 
     @field_validator("channel_names", mode="before")
     @classmethod
@@ -31,7 +33,7 @@ class _Description(BaseModel):
 
 
 class _Entry(BaseModel):
-    image: str | list[str]
+    image: str | Annotated[list[str], Field(min_length=1)]
     label: str
 
 
@@ -65,11 +67,12 @@ def read_described(folder: Path) -> Dataset | None:
 
 def _declared(layout: str, description: _Description) -> Dataset:
     channels = tuple(name.strip() for _, name in sorted(description.channel_names.items()))
+    numbered = tuple(f"{name} {index}" for index, name in enumerate(channels))
     return Dataset(
         layout,
         name=description.name,
         modality=_modality(channels),
-        channels=channels,
+        channels=channels if len(set(channels)) == len(channels) else numbered,
         source=str(description.reference or "").strip() or None,
         terms=str(description.licence or "").strip() or None,
     )
@@ -82,23 +85,24 @@ def _modality(channels: tuple[str, ...]) -> Literal["CT", "MR"] | None:
 
 
 def _read_decathlon(folder: Path, description: _Decathlon) -> Dataset:
-    names = {value: name for value, name in sorted(description.labels.items()) if value}
-    declared = replace(_declared("Decathlon", description), label_names=names)
-    channels: list[Files] = []
-    labels: Files = []
-    for entry in (*description.training, *description.validation):
-        images = _listed_images(folder, entry.image)
-        label = Source.of(folder / entry.label.replace("\\", "/"))
-        name = images[0].name if images[0].paths[0] == folder / str(entry.image) else label.name
-        labels.append((name, label))
-        channels += [[] for _ in images[len(channels) :]]
-        for files, image in zip(channels, images, strict=False):
-            files.append((name, image))
-    return pair_up(declared, channels, labels)
+    label_names = {value: name for value, name in sorted(description.labels.items()) if value}
+    declared = replace(_declared("Decathlon", description), label_names=label_names)
+    listed = (*description.training, *description.validation)
+    rows = [(_listed_images(folder, entry.image), Source.of(listed_path(folder, entry.label))) for entry in listed]
+    names = short_names([images for images, _ in rows])
+    channels = [
+        [(name, images[index]) for name, (images, _) in zip(names, rows, strict=True) if index < len(images)]
+        for index in range(max((len(images) for images, _ in rows), default=1))
+    ]
+    if len(channels) not in (1, len(declared.channels)):
+        raise InputError(
+            f"{folder / 'dataset.json'} names {len(declared.channels)} channels, but a case has {len(channels)} files."
+        )
+    return pair_up(declared, channels, [(name, label) for name, (_, label) in zip(names, rows, strict=True)])
 
 
 def _listed_images(folder: Path, image: str | list[str]) -> list[Source]:
-    paths = [folder / text.replace("\\", "/") for text in ([image] if isinstance(image, str) else image)]
+    paths = [listed_path(folder, text) for text in ([image] if isinstance(image, str) else image)]
     if len(paths) == 1 and not paths[0].exists():  # nnU-Net v1 lists `x.nii.gz` for `x_0000.nii.gz`, `x_0001.nii.gz`
         paths = entries(paths[0].parent, re.escape(Source.of(paths[0]).name) + r"_\d{4}\..*") or paths
     return [Source.of(path) for path in paths]
@@ -113,7 +117,13 @@ def _read_nnunet(path: Path, description: _NNUNet) -> Dataset:
         for index in sorted(description.channel_names)
     ]
     labels = named(entries(path.parent / "labelsTr", f".+{ending}"))
-    return pair_up(replace(declared, name=declared.name or path.parent.name), channels, labels)
+    described = {source.paths[0] for files in (*channels, labels) for _, source in files}
+    strays = [
+        f"{file.name}: {file} fits neither the `channel_names` nor the `file_ending` in {path.name}. Mend one of them."
+        for file in (*scan_files(path.parent / "imagesTr"), *scan_files(path.parent / "labelsTr"))
+        if file not in described
+    ]
+    return pair_up(replace(declared, name=declared.name or path.parent.name, problems=strays), channels, labels)
 
 
 def _nnunet_labels(path: Path, description: _NNUNet) -> tuple[dict[int, str], tuple[Region, ...]]:
@@ -125,7 +135,7 @@ def _nnunet_labels(path: Path, description: _NNUNet) -> tuple[dict[int, str], tu
     listed = {name: {value} if isinstance(value, int) else set(value) for name, value in description.labels.items()}
     marked = {name: values - {0} for name, values in listed.items() if values - {0}}
     names = {min(values): name for name, values in marked.items() if len(values) == 1}
-    regions = ()
+    regions: tuple[Region, ...] = ()
     if len(names) < len(marked):
         # Each region is painted in turn with its value in `regions_class_order`, so a value is what later ones leave.
         for (name, values), value in zip(marked.items(), description.regions_class_order, strict=False):

@@ -1,9 +1,13 @@
 """Looking into folders, without the litter that file managers and archives leave."""
 
+import os
 import re
 from pathlib import Path
 
-SCAN_SUFFIX = r"\.(?:nii|nii\.gz|nrrd|nhdr|mha|mhd)"
+from shared_networks.scans.source import SUFFIXES
+from shared_networks.scans.walk import is_litter
+
+_VOLUME_SUFFIX = "|".join(re.escape(suffix) for suffix, format_ in SUFFIXES.items() if format_ != "dicom")
 
 
 def entries(folder: Path, pattern: str = ".*") -> list[Path]:
@@ -12,13 +16,19 @@ def entries(folder: Path, pattern: str = ".*") -> list[Path]:
         found = sorted(folder.iterdir())
     except OSError:
         return []
-    wanted = re.compile(rf"(?!\.|__MACOSX$)(?:{pattern})", re.IGNORECASE)
-    return [path for path in found if wanted.fullmatch(path.name)]
+    wanted = re.compile(pattern, re.IGNORECASE | re.DOTALL)
+    return [path for path in found if wanted.fullmatch(path.name) and not is_litter(path.name)]
 
 
 def folders(folder: Path, pattern: str = ".*") -> list[Path]:
-    return [path for path in entries(folder, pattern) if path.is_dir()]
+    return [path for path in entries(folder, pattern) if os.path.isdir(path)]  # noqa: PTH112 - never raises
 
 
 def scan_files(folder: Path, stem_pattern: str = ".*") -> list[Path]:
-    return entries(folder, f"(?:{stem_pattern}){SCAN_SUFFIX}")
+    """Files that each hold a whole volume."""
+    return entries(folder, f"(?:{stem_pattern})(?:{_VOLUME_SUFFIX})")
+
+
+def listed_path(folder: Path, text: str) -> Path:
+    """A path as written in a file that lies in `folder`, perhaps on Windows."""
+    return folder / text.replace("\\", "/")

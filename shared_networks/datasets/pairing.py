@@ -1,5 +1,7 @@
 """From named files to cases, with a problem for each file that lacks its partner."""
 
+import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -21,6 +23,25 @@ def by_number(files: Files, like: Files) -> Files:
     """Give each file the name of the one in `like` that has its number."""
     names = {number_of(name): name for name, _ in like}
     return [(names.get(number_of(name), name), source) for name, source in files]
+
+
+def short_names(cases: Sequence[Sequence[Source]]) -> list[str]:
+    """A name for each case's images: what their names share, after as many folders as it takes to tell cases apart."""
+    firsts = [images[0].name for images in cases]
+    shared = [os.path.commonprefix([f"{image.name}_" for image in images]) for images in cases]  # noqa: RUF071 - not paths
+    stems = [re.sub(r"[\W_]?[^\W_]*$", "", text) for text in shared]  # whole words: `x_t1` and `x_t2` give `x`
+    if all(stem.endswith("_0000") for stem in stems):
+        stems = [stem.removesuffix("_0000") for stem in stems]
+    homes = [images[0].paths[0].parent.parts[1:] for images in cases]
+    choices = (
+        [
+            "_".join(filter(None, (*home[max(0, len(home) - depth) :], end)))
+            for home, end in zip(homes, ends, strict=True)
+        ]
+        for depth in range(max(map(len, homes), default=0) + 1)
+        for ends in (stems, firsts)
+    )
+    return max(choices, key=lambda names: len(set(names) - {""}))
 
 
 def pair_up(declared: Dataset, channels: Sequence[Files], labels: Files) -> Dataset:

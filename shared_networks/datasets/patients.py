@@ -2,25 +2,28 @@
 
 import re
 
-_SUBJECT = re.compile(r"(?<![a-z0-9])sub-[a-z0-9]+(?=_(?:[a-z]+-|[a-z0-9]+$)|/|$)", re.IGNORECASE)
-_REPEAT = re.compile(
-    r"(?<=\d)[-_. ]+(?:ed|es|pre|post|baseline|follow-?up|left|right)$"
-    r"|[-_. ]+(?:frame|phase|ses|session|visit|timepoint|tp|run)[-_]?\d+.*$"
-    r"|(?<=\d)[-_. ]+(?:scan|study|series|exam)[-_]?\d+.*$",
-    re.IGNORECASE,
+# Each captures the person's part of a name. The first that matches decides.
+_PERSON = tuple(
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"((?:.*_)?sub-[^\W_]+)(?:_.*)?",  # BIDS
+        r"(BraTS-[a-z]+-\d+)-\d+",
+        r"((?:.*[\W_])?(?:patient|subject|subj|pat|pt)[\W_]?\d+)(?:[\W_].*)?",
+        r"(.+?)(?:[\W_]+|(?<=\d))(?:frame|phase|ses|session|visit|timepoint|tp|run)[\W_]?\d+.*",
+        r"(.*\d)[\W_]+(?:scan|study|series|exam)[\W_]?\d+.*",
+        r"(.*\d)[\W_]+(?:ed|es|pre|post|baseline|follow[\W_]?up\d*|left|right|l|r)",
+    )
 )
 _LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
 
 
 def patient_of(case_name: str) -> str:
     """`patient001_frame01` gives `patient001`, and `sub-07_ses-2_T1w` gives `sub-07`. Other names are their own."""
-    if subject := _SUBJECT.search(case_name):
-        return case_name[: subject.end()]
-    return _REPEAT.sub("", case_name) or case_name
+    return next((found[1] for pattern in _PERSON if (found := pattern.fullmatch(case_name))), case_name)
 
 
-def number_of(patient: str) -> int | None:
-    found = _LAST_NUMBER.search(patient)
+def number_of(name: str) -> int | None:
+    found = _LAST_NUMBER.search(name)
     return int(found[0]) if found else None
 
 

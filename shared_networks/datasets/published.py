@@ -7,6 +7,7 @@ from pathlib import Path
 from shared_networks.datasets.case import Case, Dataset
 from shared_networks.datasets.listing import entries, folders, scan_files
 from shared_networks.datasets.pairing import Files, by_number, named, pair_up
+from shared_networks.datasets.patients import number_of
 from shared_networks.recipe import Region
 from shared_networks.scans.source import Source
 
@@ -72,7 +73,7 @@ BRATS = Dataset(
     source="CBICA, University of Pennsylvania (Menze et al. 2015; Bakas et al. 2017, 2018)",
     terms="for your own research only",
 )
-PANCREAS_HU = (0.0, 250.0)  # in the portal venous phase; fat, air and bone lie outside
+PANCREAS_COPIES = (25, 70)  # of case 2. TCIA has withdrawn these scans, but still offers their labels
 
 
 def read_btcv(folder: Path) -> Dataset | None:
@@ -111,20 +112,17 @@ def read_pancreas(folder: Path) -> Dataset | None:
     if not label_folders:
         return _prepared(PANCREAS, [(path.stem, path) for path in entries(folder, r"PANCREAS_\d+\.h5")])
 
-    from shared_networks.scans.find import find_scans
-
-    images: Files = []
-    problems = []
-    for home in _patient_folders(folder):
-        found = find_scans(home)
-        images += [(home.name, scan.sources[0]) for scan in found.scans]
-        problems += [f"{home.name}: {message}" for _, message in found.problems]
+    images = named(_patient_folders(folder))
     homes = [home for outer in label_folders for home in (outer, *folders(outer))]  # unzipping may nest it
-    labels = by_number(named(path for home in homes for path in scan_files(home, r"label\d+")), like=images)
-    withdrawn = {"label0025", "label0070"}  # TCIA withdrew these scans as copies of case 2
-    labels = [(name, source) for name, source in labels if name not in withdrawn]
-    dataset = pair_up(replace(PANCREAS, problems=problems), [images], labels)
-    return replace(dataset, cases=[replace(case, tissue_hu=PANCREAS_HU) for case in dataset.cases])
+    withdrawn = set(PANCREAS_COPIES) - {number_of(name) for name, _ in images}
+    labels = named(path for home in homes for path in scan_files(home, r"label\d+"))
+    labels = by_number([(name, source) for name, source in labels if number_of(name) not in withdrawn], like=images)
+    dataset = pair_up(PANCREAS, [images], labels)
+    cases = [
+        replace(case, patient="PANCREAS_0002") if number_of(case.name) in PANCREAS_COPIES else case
+        for case in dataset.cases
+    ]
+    return replace(dataset, cases=[replace(case, label_header_trusted=False) for case in cases])
 
 
 def _patient_folders(folder: Path) -> list[Path]:
