@@ -1,5 +1,6 @@
 """Grouping volumes into cases, with one volume for each of a bundle's channels."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -73,8 +74,9 @@ def group_channels(volumes: list[Volume], channels: Sequence[str], root_name: st
             name = case or folder.name or root_name
             _add_named(name, folder / name, group, channels, cases)
     for group in studies.values():
-        first = group[0][1]
-        _add_named(first.source.name, first.place, group, channels, cases)
+        folder = Path(os.path.commonpath([volume.place.parent for _, volume in group]))
+        name = split_suffix(folder.name)[0] or root_name
+        _add_named(name, folder / group[0][1].place.name, group, channels, cases)
 
 
 def _add_numbered(place: Path, group: list[tuple[str, Volume]], channels: Sequence[str], cases: Cases) -> None:
@@ -99,7 +101,7 @@ def _add_named(name: str, place: Path, group: list[tuple[str, Volume]], channels
         cases.entries.append(Entry(name, place, tuple(volumes[index].source for index in order)))
         _ignore([volume for index, volume in enumerate(volumes) if index not in order], channels, cases)
         return
-    if len(channels) > 1 and len(volumes) == 1 and not volumes[0].is_dicom and _holds_all(volumes[0], channels):
+    if len(channels) > 1 and len(volumes) == 1 and _holds_all(volumes[0], channels):
         cases.add_alone(volumes[0])
         return
     faults = []

@@ -51,7 +51,7 @@ def find_scans(path: Path | str, channels: Sequence[str] = ("image",), exclude: 
     if others := [file for file in files if format_of(file.name) == "dicom" or file.is_dir()]:
         from shared_networks.scans.dicom_find import find_series
 
-        volumes += find_series(others, root, cases)
+        volumes += find_series(others, root, cases, alone=not path.is_dir())
     if path.is_dir():
         volumes = _without_labels(volumes, root, cases)
     group_channels(volumes, channels, own_name(root), cases)

@@ -57,7 +57,8 @@ def _slicer_header(header: Header, frames: int, dtype: np.dtype, names: Mapping[
         "endian: little",
         "encoding: gzip",
         f"space origin: {origin}",
-        "Segmentation_MasterRepresentation:=Binary labelmap",
+        "Segmentation_SourceRepresentation:=Binary labelmap",
+        "Segmentation_MasterRepresentation:=Binary labelmap",  # its name in older versions of Slicer
         "Segmentation_ContainedRepresentationNames:=Binary labelmap|",
         "Segmentation_ReferenceImageExtentOffset:=0 0 0",
     ]
