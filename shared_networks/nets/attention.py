@@ -7,24 +7,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shared_networks.ops.shapes import item_shape, reshape_items
+
 HEAD_LAYOUTS = ("authors", "aligned")
 
 
 def to_tokens(x: Tensor) -> Tensor:
-    return x.flatten(2).transpose(1, 2)  # (B, C, D, H, W) -> (B, N, C)
+    channels, depth, height, width = item_shape(x)
+    return reshape_items(x, [channels, depth * height * width]).transpose(1, 2)  # (B, C, D, H, W) -> (B, N, C)
 
 
 def to_grid(tokens: Tensor, like: Tensor) -> Tensor:
-    return tokens.transpose(1, 2).reshape(like.shape)
+    return reshape_items(tokens.transpose(1, 2), item_shape(like))
 
 
 def split_heads(tokens: Tensor, heads: int) -> Tensor:
-    batch, count, width = tokens.shape
-    return tokens.reshape(batch, count, heads, width // heads).transpose(1, 2)  # (B, N, C) -> (B, h, N, d)
+    count, width = item_shape(tokens)
+    return reshape_items(tokens, [count, heads, width // heads]).transpose(1, 2)  # (B, N, C) -> (B, h, N, d)
 
 
 def merge_heads(x: Tensor) -> Tensor:
-    return x.transpose(1, 2).flatten(2)  # (B, h, N, d) -> (B, N, C)
+    heads, count, features = item_shape(x)
+    return reshape_items(x.transpose(1, 2), [count, heads * features])  # (B, h, N, d) -> (B, N, C)
 
 
 class ChannelAttention(nn.Module):
@@ -66,4 +70,4 @@ class ProjectedAttention(nn.Module):
         keys = split_heads(k.transpose(1, 2), self.heads).transpose(2, 3) * self.temperature
         weights = self.drop((split_heads(F.normalize(q, dim=1), self.heads) @ keys).softmax(-1))  # (B, h, N, p)
         out = weights @ split_heads(v.transpose(1, 2), self.heads)
-        return out.permute(0, 3, 1, 2).reshape(q.shape) if self.scrambled else merge_heads(out)
+        return reshape_items(out.permute(0, 3, 1, 2), item_shape(q)) if self.scrambled else merge_heads(out)

@@ -46,7 +46,7 @@ class SelfAttention(nn.Module):
         self.out = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.norm(to_tokens(x) + self.position)).chunk(3, dim=2)
+        q, k, v = self.qkv(self.norm(to_tokens(x) + self.position)).split(self.out.in_features, dim=2)
         return to_grid(self.out(self.out_norm(self.attend(q, k, v))), x)
 
 

@@ -62,7 +62,7 @@ class PairedBlock(nn.Module):
         if self.position is not None:
             tokens = tokens + self.position
         normed = self.norm(tokens)
-        q, k, channel_values, spatial_values = self.qkvv(normed).chunk(4, dim=2)
+        q, k, channel_values, spatial_values = self.qkvv(normed).split(self.qkvv.in_features, dim=2)
         spatial = self.spatial(q, k, spatial_values, normed) if self.pools else self.spatial(q, k, spatial_values)
         channel = self.channel(q, k, channel_values)
         attended = spatial + channel if self.fuse is None else self.fuse(spatial, channel)

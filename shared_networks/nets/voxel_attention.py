@@ -7,11 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shared_networks.nets.attention import merge_heads, split_heads, to_tokens
+from shared_networks.ops.shapes import item_shape, reshape_items
 from shared_networks.ops.window import WindowAttention, taps_on_grid
 
 
 def on_grid(x: Tensor, grid: list[int]) -> Tensor:
-    return x.reshape(x.shape[0], x.shape[1], grid[0], grid[1], grid[2], -1)  # (B, h, N, d) -> (B, h, D, H, W, d)
+    heads, _, features = item_shape(x)
+    return reshape_items(x, [heads, grid[0], grid[1], grid[2], features])  # (B, h, N, d) -> (B, h, D, H, W, d)
 
 
 class VoxelAttention(nn.Module):
@@ -30,7 +32,7 @@ class VoxelAttention(nn.Module):
         query = (F.normalize(split_heads(q, self.heads), dim=-1) + self.query_embedding) * F.softplus(self.temperature)
         keys, values = F.normalize(split_heads(k, self.heads), dim=-1), split_heads(v, self.heads)
         out, _ = self.window(on_grid(query, self.grid), on_grid(keys, self.grid), on_grid(values, self.grid))
-        return out.reshape(q.shape) if self.scrambled else merge_heads(out.flatten(2, 4))
+        return reshape_items(out if self.scrambled else out.permute(0, 2, 3, 4, 1, 5), item_shape(q))
 
 
 class PositionBias(nn.Module):
@@ -66,14 +68,14 @@ class PooledTokens(nn.Module):
 
     def __init__(self, width: int, grid: list[int], ratio: int) -> None:
         super().__init__()
-        self.grid = grid
+        self.shape = [width, *grid]
         self.mix = nn.Conv3d(width, width, 1)
         self.pool = nn.AvgPool3d(ratio)
         self.norm = nn.LayerNorm(width)
         self.kv = nn.Linear(width, 2 * width, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = tokens.transpose(1, 2).reshape(tokens.shape[0], -1, self.grid[0], self.grid[1], self.grid[2])
+        x = reshape_items(tokens.transpose(1, 2), self.shape)
         # Average pooling has no bfloat16 form on the CPU.
         x = self.pool(F.gelu(self.mix(x)).to(self.norm.weight.dtype))
         return self.kv(self.norm(to_tokens(x)))
@@ -107,7 +109,7 @@ class FullVoxelAttention(nn.Module):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, tokens: Tensor) -> Tensor:
         unit = F.normalize(split_heads(q, self.heads), dim=-1)
         query = (unit + self.query_embedding) * self.query_scale()
-        far_keys, far_values = split_heads(self.pooled(tokens), 2 * self.heads).chunk(2, dim=1)
+        far_keys, far_values = split_heads(self.pooled(tokens), 2 * self.heads).split(self.heads, dim=1)
         far = (query @ F.normalize(far_keys, dim=-1).transpose(2, 3) + self.position_bias()).to(query.dtype)
         near, lse = self.window(
             on_grid(query, self.grid),
@@ -117,4 +119,4 @@ class FullVoxelAttention(nn.Module):
             on_grid(unit @ self.tap_tokens + self.tap_bias, self.grid),
         )
         far_weights = self.drop((far - lse.flatten(2).unsqueeze(3)).exp())  # (B, h, N, L)
-        return merge_heads(near.flatten(2, 4) + far_weights @ far_values)
+        return merge_heads(reshape_items(near, item_shape(query)) + far_weights @ far_values)

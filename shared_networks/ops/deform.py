@@ -4,10 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shared_networks.ops.shapes import item_shape, reshape_items
+
 
 def tap_positions(x: Tensor) -> list[Tensor]:
     """Where the taps of an ordinary convolution of `x` lie: for each axis, integers of shape (N, 27)."""
-    depth, height, width = x.shape[2:]
+    _, depth, height, width = item_shape(x)
     voxel = torch.arange(depth * height * width, device=x.device).unsqueeze(1)
     tap = torch.arange(27, device=x.device)
     return [
@@ -19,9 +21,10 @@ def tap_positions(x: Tensor) -> list[Tensor]:
 
 def _displacements(offsets: Tensor) -> list[Tensor]:
     """For each axis, (B, N, 27), in at least single precision."""
+    _, depth, height, width = item_shape(offsets)
     if offsets.dtype != torch.float64:
         offsets = offsets.float()
-    return list(offsets.flatten(2).transpose(1, 2).reshape(offsets.shape[0], -1, 27, 3).unbind(3))
+    return list(reshape_items(offsets.permute(0, 2, 3, 4, 1), [depth * height * width, 27, 3]).unbind(3))
 
 
 def interpolate_taps(x: Tensor, offsets: Tensor) -> Tensor:
@@ -40,19 +43,20 @@ def gather_taps(x: Tensor, offsets: Tensor) -> Tensor:
     # Two voxels of zeros on each side: a cell that is pushed back to the rim reads nothing but zeros.
     table = F.pad(x.permute(0, 2, 3, 4, 1), [0, 0, 2, 2, 2, 2, 2, 2])
     positions, moves = tap_positions(x), _displacements(offsets)
+    padded = item_shape(table)
     row = torch.arange(x.shape[0], device=x.device).view(-1, 1, 1)
     shares: list[Tensor] = []
     for axis in range(3):
         whole = moves[axis].floor()
         shares.append((moves[axis] - whole).to(x.dtype).unsqueeze(-1))
-        cell = (whole.long() + positions[axis] + 2).clamp(0, x.shape[2 + axis] + 2)
-        row = row * table.shape[1 + axis] + cell
-    rows = table.reshape(-1, x.shape[1])
+        cell = (whole.long() + positions[axis] + 2).clamp(0, padded[axis] - 2)
+        row = row * padded[axis] + cell
+    rows = table.reshape(-1, padded[3])
     planes: list[Tensor] = []
     for z in range(2):
         lines: list[Tensor] = []
         for y in range(2):
-            first = row + (z * table.shape[2] + y) * table.shape[3]
+            first = row + (z * padded[1] + y) * padded[2]
             lines.append(_between(F.embedding(first, rows), F.embedding(first + 1, rows), shares[2]))
         planes.append(_between(lines[0], lines[1], shares[1]))
     return _between(planes[0], planes[1], shares[0])
@@ -89,7 +93,7 @@ class DeformConv3d(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         taps = self.sample(x, self.offsets(x))
         weight = self.weight.permute(0, 2, 3, 4, 1).flatten(1)
-        return F.linear(taps.flatten(2), weight, self.bias).transpose(1, 2).reshape(x.shape)
+        return reshape_items(F.linear(taps.flatten(2), weight, self.bias).transpose(1, 2), item_shape(x))
 
     def sample(self, x: Tensor, offsets: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only this exact test)

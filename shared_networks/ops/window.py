@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shared_networks.ops.shapes import item_shape
+
 
 def taps_on_grid(grid: list[int], device: torch.device) -> Tensor:
     """Which of each voxel's row-major taps lie on the grid: booleans of shape (27, D, H, W)."""
@@ -17,7 +19,7 @@ def taps_on_grid(grid: list[int], device: torch.device) -> Tensor:
 
 def _rows_of_taps(x: Tensor) -> list[Tensor]:
     """(B, h, D, H, W, d) to nine views (B, h, d, 3, D, H, W) of one threefold copy, each a row of three taps."""
-    depth, height, width = x.shape[2:5]
+    depth, height, width = item_shape(x)[1:4]
     padded = F.pad(x.permute(0, 1, 5, 2, 3, 4), [1, 1, 1, 1, 1, 1])
     shifted = torch.stack([padded.narrow(5, step, width) for step in range(3)], dim=3)
     rows: list[Tensor] = []
@@ -46,7 +48,7 @@ def window_attention(
     query = q.permute(0, 1, 5, 2, 3, 4).contiguous().unsqueeze(3)
     scores = torch.cat([(query * keys).sum(2) for keys in _rows_of_taps(k)], dim=2)  # (B, h, 27, D, H, W)
     scores = scores + bias.view(-1, 27, 1, 1, 1)
-    scores = scores.masked_fill(~taps_on_grid(list(q.shape[2:5]), q.device), float("-inf"))
+    scores = scores.masked_fill(~taps_on_grid(item_shape(q)[1:4], q.device), float("-inf"))
     joint = scores if extra_lse is None else torch.cat([scores, extra_lse.to(scores.dtype).unsqueeze(2)], dim=2)
     top = joint.detach().amax(2, keepdim=True)
     lse = (joint - top).exp().sum(2, keepdim=True).log() + top
