@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
@@ -14,8 +14,6 @@ from shared_networks.datasets.pairing import named, pair_up, short_names
 from shared_networks.errors import InputError
 from shared_networks.recipe import Region
 from shared_networks.scans.source import Source
-
-_MR_SEQUENCE = re.compile(r"mri?\b|t[12]|flair|adc|dwi|cine", re.IGNORECASE)
 
 
 class _Description(BaseModel):
@@ -55,7 +53,8 @@ def read_described(folder: Path) -> Dataset | None:
         return None
     try:
         content = json.loads(path.read_bytes())
-        if isinstance(content, dict) and "channel_names" in content and "training" not in content:
+        keys = content if isinstance(content, dict) else {}
+        if "file_ending" in keys or ("channel_names" in keys and "training" not in keys):
             return _read_nnunet(path, _NNUNet.model_validate(content))
         return _read_decathlon(folder, _Decathlon.model_validate(content))
     except ValidationError as error:
@@ -71,17 +70,10 @@ def _declared(layout: str, description: _Description) -> Dataset:
     return Dataset(
         layout,
         name=description.name,
-        modality=_modality(channels),
         channels=channels if len(set(channels)) == len(channels) else numbered,
         source=str(description.reference or "").strip() or None,
         terms=str(description.licence or "").strip() or None,
     )
-
-
-def _modality(channels: tuple[str, ...]) -> Literal["CT", "MR"] | None:
-    if channels and all(re.match(r"ct(?![b-z])", name, re.IGNORECASE) for name in channels):
-        return "CT"
-    return "MR" if any(_MR_SEQUENCE.search(name) for name in channels) else None
 
 
 def _read_decathlon(folder: Path, description: _Decathlon) -> Dataset:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from shared_networks.datasets import published
 from shared_networks.datasets.case import Case, Dataset
@@ -13,7 +14,7 @@ from shared_networks.datasets.listing import folders
 from shared_networks.datasets.plain import read_plain
 from shared_networks.datasets.table import TABLE_NAME, read_table, read_table_in
 from shared_networks.errors import InputError
-from shared_networks.scans.channels import contrast_of, match_channels
+from shared_networks.scans.channels import contrast_of, match_channels, words
 
 # The first that knows a folder reads it. A CSV comes before bare folders, because it may say who the patients are.
 READERS: tuple[Callable[[Path], Dataset | None], ...] = (
@@ -55,6 +56,7 @@ def read_dataset(path: Path | str, channels: Sequence[str] | None = None) -> Dat
         raise InputError("\n  ".join([f"{path} has no case with both an image and a label.", *dataset.problems]))
     if all(re.fullmatch(r"hippocampus_\d+", case.name) for case in dataset.cases):
         dataset = replace(dataset, numbers_per_patient=2)  # the Decathlon's 2k - 1 and 2k are one person's two sides
+    dataset = replace(dataset, modality=dataset.modality or _modality(dataset.channels))
     return dataset if channels is None else _in_order(dataset, tuple(channels), path)
 
 
@@ -88,6 +90,12 @@ def _above(folder: Path) -> Dataset | None:
         if dataset and dataset.cases and all(map(is_within, dataset.cases)):
             return dataset
     return None
+
+
+def _modality(channels: tuple[str, ...]) -> Literal["CT", "MR"] | None:
+    if channels and all("ct" in words(name) for name in channels):
+        return "CT"
+    return "MR" if any(contrast_of(name) or {"mr", "mri"} & set(words(name)) for name in channels) else None
 
 
 def _in_order(dataset: Dataset, wanted: tuple[str, ...], path: Path) -> Dataset:

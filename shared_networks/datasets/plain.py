@@ -9,6 +9,7 @@ from shared_networks.datasets.case import Dataset
 from shared_networks.datasets.listing import entries, folders, scan_files
 from shared_networks.datasets.pairing import Files, named, pair_up
 from shared_networks.errors import InputError
+from shared_networks.scans.channels import contrast_of
 from shared_networks.scans.source import Source
 
 IMAGE_WORD = r"(?:image|img|scan|volume|vol)s?"
@@ -27,11 +28,12 @@ def read_plain(folder: Path) -> Dataset | None:
         raise InputError(f"Both {rivals[0]} and {rivals[1]} could be meant. Rename one, or list the cases in a CSV.")
     images, labels = (_gather(found[0], "") for found in homes)
     titles, channels, labels = max(
-        (_match(images, labels, ignore_prefixes) for ignore_prefixes in (False, True)),
+        (_match(images, labels, leniency) for leniency in range(3)),  # the strictest of those that pair the most
         key=lambda match: len(dict(match[1][0]).keys() & dict(match[2]).keys()),
     )
     dataset = pair_up(Dataset("images and labels", name=folder.name, channels=titles), channels, labels)
-    return replace(dataset, channels=()) if len(titles) == 1 or all(map(str.isdigit, titles)) else dataset
+    are_names = not all(map(str.isdigit, titles)) if len(titles) > 1 else contrast_of(titles[0])
+    return dataset if are_names else replace(dataset, channels=())
 
 
 def _gather(folder: Path, prefix: str) -> Files:
@@ -43,11 +45,13 @@ def _gather(folder: Path, prefix: str) -> Files:
     return [(name if name.startswith(prefix) else f"{prefix}_{name}", source) for name, source in files]
 
 
-def _match(images: Files, labels: Files, ignore_prefixes: bool) -> tuple[tuple[str, ...], list[Files], Files]:
+def _match(images: Files, labels: Files, leniency: int) -> tuple[tuple[str, ...], list[Files], Files]:
     """An image belongs to the label whose words begin its own name. The rest of that name is its channel."""
     image_words = [_words(name) for name, _ in images]
-    label_words = _without_shared([_words(name) for name, _ in labels], end=-1)
-    if ignore_prefixes:
+    label_words = [_words(name) for name, _ in labels]
+    if leniency > 0:
+        label_words = _without_shared(label_words, end=-1)
+    if leniency > 1:
         image_words, label_words = _without_shared(image_words, end=0), _without_shared(label_words, end=0)
     label_keys = [_key(words) for words in label_words]
     known = set(label_keys)

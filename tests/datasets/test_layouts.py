@@ -113,7 +113,8 @@ def test_plain_names(tmp_path, image, label, name):
     numbers = [1, 10, 11, *random.Random(image).sample(range(12, 999), 20)]
     expected = {name.format(n): [f"images/{image.format(n)}", f"masks/{label.format(n)}"] for n in numbers}
     dataset = read_dataset(touch(tmp_path, *(file for files in expected.values() for file in files)))
-    assert (files_of(dataset, tmp_path), dataset.problems, dataset.channels) == (expected, [], ())
+    assert (files_of(dataset, tmp_path), dataset.problems) == (expected, [])
+    assert (dataset.channels, dataset.modality) == ((("T1w",), "MR") if "T1w" in image else ((), None))
 
 
 def test_plain_channels_go_by_name_and_gaps_are_listed(tmp_path):
@@ -131,6 +132,12 @@ def test_an_image_never_takes_a_neighbours_label(tmp_path):
     dataset = read_dataset(touch(tmp_path, *(f"labels/x_{n}.nii" for n in range(1, 5))))
     assert [case.name for case in dataset.cases] == ["x_2", "x_3"]
     assert [problem.split(":")[0] for problem in dataset.problems] == ["x_1", "x_1_2", "x_4"]
+
+
+def test_an_unlabelled_frame_does_not_become_a_channel(tmp_path):
+    touch(tmp_path, "labels/p1_ED.nii", "labels/p2_ED.nii")
+    dataset = read_dataset(touch(tmp_path, *(f"images/p{n}_{phase}.nii" for n in (1, 2) for phase in ("ED", "ES"))))
+    assert [problem.split(":")[0] for problem in dataset.problems] == ["p1_ES", "p2_ES"]
 
 
 def test_dicom_folders_as_plain_images(tmp_path):
