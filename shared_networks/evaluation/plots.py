@@ -1,0 +1,50 @@
+"""Where the marks of the report's small plots go, in percent of their width."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from shared_networks.evaluation.summary import Estimate
+
+LANES = (13, 7, 19, 10, 16, 4, 22)  # heights over which dots are spread, in a plot 26 high
+
+
+@dataclass(frozen=True)
+class Strip:
+    """A dot for each case, over which a mean and its interval may lie."""
+
+    dots: list[tuple[float, int]]
+    mean: float | None
+    interval: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Shared by a column of strips. A logarithmic axis is of 1 + value, so that it holds 0."""
+
+    ticks: tuple[float, ...]
+    logarithmic: bool = False
+
+    @classmethod
+    def reaching(cls, largest: float) -> "Axis":
+        powers = max(1, math.ceil(math.log10(max(largest, 1))))
+        return cls((0, *(10**power for power in range(powers > 3, powers + 1))), logarithmic=True)
+
+    @classmethod
+    def around_zero(cls, largest: float) -> "Axis":
+        end = next(end for end in (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1) if end >= min(largest, 1))
+        return cls((-end, 0, end))
+
+    def place(self, value: float) -> float:
+        low, here, high = (math.log1p(x) if self.logarithmic else x for x in (self.ticks[0], value, self.ticks[-1]))
+        return round(100 * (here - low) / (high - low), 1)
+
+    def strip(self, values: Iterable[float | None], estimate: Estimate | None = None) -> Strip:
+        places = [self.place(value) for value in values if value is not None]
+        dots = sorted({(place, LANES[index % len(LANES)]) for index, place in enumerate(places)})
+        ends = estimate.interval if estimate else None
+        interval = (self.place(ends[0]), self.place(ends[1])) if ends else None
+        return Strip(dots, self.place(estimate.mean) if estimate else None, interval)
+
+
+UNIT_AXIS = Axis((0, 0.25, 0.5, 0.75, 1))
