@@ -1,6 +1,7 @@
 """Read every case once before a long job: list all that is wrong, and gather what planning needs."""
 
 import hashlib
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Collection
@@ -15,6 +16,8 @@ from shared_networks.errors import InputError
 from shared_networks.scans.grid import Grid
 from shared_networks.scans.read import read_mask, read_scan
 from shared_networks.scans.scan import Scan
+
+logger = logging.getLogger(__name__)
 
 SAMPLE_SIZE = 1000
 MOST_THREADS = 4  # each holds one case in memory
@@ -66,10 +69,11 @@ def check_cases(dataset: Dataset, label_values: Collection[int] | None) -> list[
     facts = [result for result in results if isinstance(result, CaseFacts)]
     problems = [*dataset.problems, *(result for result in results if isinstance(result, str))]
     problems += _unknown_values(facts, allowed) if len(allowed) > 1 else []
-    problems += _odd_channel_counts(facts, dataset) + _copies(facts)
+    problems += _odd_channel_counts(facts, dataset)
     if problems:
         count = "a problem" if len(problems) == 1 else f"{len(problems)} problems"
         raise InputError("\n  ".join([f"The dataset has {count}:", *sorted(problems)]))
+    _warn_of_copies(facts)
     return facts
 
 
@@ -150,14 +154,15 @@ def _odd_channel_counts(facts: list[CaseFacts], dataset: Dataset) -> list[str]:
     ]
 
 
-def _copies(facts: list[CaseFacts]) -> list[str]:
-    """One image under two patients' names could be trained on and scored. Under one patient's, it does no harm."""
+def _warn_of_copies(facts: list[CaseFacts]) -> None:
+    """Not an error, because public datasets have such copies too."""
     holders: dict[str, list[Case]] = defaultdict(list)
     for own in facts:
         holders[own.digest].append(own.case)
-    return [
-        f"{cases[0].name}: the same image as {', '.join(case.name for case in cases[1:])}, so a split could train on "
-        "one and score the other. Keep one, or give them one `patient` in a CSV."
-        for cases in holders.values()
-        if len({case.patient for case in cases}) > 1
-    ]
+    for cases in holders.values():
+        if len({case.patient for case in cases}) > 1:
+            logger.warning(
+                "%s are the same image, so a split may train on one and score the other. "
+                "Keep one, or give them one `patient` in a CSV.",
+                " and ".join(case.name for case in cases),
+            )

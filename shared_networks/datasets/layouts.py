@@ -65,15 +65,14 @@ def _read(folder: Path) -> Dataset | None:
 
 
 def _at_or_below(folder: Path) -> Dataset | None:
+    found: dict[Path, Dataset] = {}
     level = [folder]
     for _ in range(LEVELS_DOWN + 1):
-        found = {candidate: dataset for candidate in level if (dataset := _read(candidate))}
-        if len(found) > 1:
-            raise InputError(f"{folder} holds several datasets. Give one of: {', '.join(map(str, found))}.")
-        if found:
-            return next(iter(found.values()))
-        level = [inner for outer in level for inner in folders(outer, _NOT_FOR_TESTING)]
-    return None
+        found |= {candidate: dataset for candidate in level if (dataset := _read(candidate))}
+        level = [inner for outer in level if outer not in found for inner in folders(outer, _NOT_FOR_TESTING)]
+    if len(found) > 1:
+        raise InputError(f"{folder} holds several datasets. Give one of: {', '.join(map(str, found))}.")
+    return next(iter(found.values()), None)
 
 
 def _above(folder: Path) -> Dataset | None:

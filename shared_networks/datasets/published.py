@@ -73,7 +73,9 @@ BRATS = Dataset(
     source="CBICA, University of Pennsylvania (Menze et al. 2015; Bakas et al. 2017, 2018)",
     terms="for your own research only",
 )
-PANCREAS_COPIES = (25, 70)  # of case 2. TCIA has withdrawn these scans, but still offers their labels
+# Patients whose scans are another's, by number.
+ACDC_COPIES = {76: "patient074"}
+PANCREAS_COPIES = {25: "PANCREAS_0002", 70: "PANCREAS_0002"}  # TCIA has withdrawn these scans, but not their labels
 
 
 def read_btcv(folder: Path) -> Dataset | None:
@@ -90,7 +92,7 @@ def read_acdc(folder: Path) -> Dataset | None:
     if not images:
         return None
     labels = named((path for home in homes for path in scan_files(home, r"patient\d+_frame\d+_gt")), less="_gt")
-    dataset = pair_up(ACDC, [images], labels)
+    dataset = _with_copies_joined(pair_up(ACDC, [images], labels), ACDC_COPIES)
     return replace(dataset, cases=[replace(case, group=_diagnosis(case)) for case in dataset.cases])
 
 
@@ -117,12 +119,8 @@ def read_pancreas(folder: Path) -> Dataset | None:
     withdrawn = set(PANCREAS_COPIES) - {number_of(name) for name, _ in images}
     labels = named(path for home in homes for path in scan_files(home, r"label\d+"))
     labels = by_number([(name, source) for name, source in labels if number_of(name) not in withdrawn], like=images)
-    dataset = pair_up(PANCREAS, [images], labels)
-    cases = [
-        replace(case, patient="PANCREAS_0002") if number_of(case.name) in PANCREAS_COPIES else case
-        for case in dataset.cases
-    ]
-    return replace(dataset, cases=[replace(case, label_header_trusted=False) for case in cases])
+    dataset = _with_copies_joined(pair_up(PANCREAS, [images], labels), PANCREAS_COPIES)
+    return replace(dataset, cases=[replace(case, label_header_trusted=False) for case in dataset.cases])
 
 
 def _patient_folders(folder: Path) -> list[Path]:
@@ -144,6 +142,11 @@ def read_brats(folder: Path) -> Dataset | None:
     dataset = pair_up(BRATS, channels, _by_folder(homes, ".*_seg"))
     grade_of = {home.name: home.parent.name for home in homes if home.parent != folder}
     return replace(dataset, cases=[replace(case, group=grade_of.get(case.name, "")) for case in dataset.cases])
+
+
+def _with_copies_joined(dataset: Dataset, copies: dict[int, str]) -> Dataset:
+    cases = [replace(case, patient=copies.get(number_of(case.patient) or 0, case.patient)) for case in dataset.cases]
+    return replace(dataset, cases=cases)
 
 
 def _by_folder(homes: list[Path], stem_pattern: str) -> Files:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shared_networks.datasets.case import Case
-from shared_networks.datasets.patients import number_of, person_of
+from shared_networks.datasets.patients import number_of, patient_of, person_of
 from shared_networks.errors import InputError
 from shared_networks.recipe import Fold, Split
 
@@ -71,9 +71,11 @@ def _by_number(patients: Patients, split: Split, fold: int, notes: list[str]) ->
             f"None of these {len(patients)} patients has a number that is in this recipe's published split. "
             "Keep the dataset's own names, or plan a bundle for this data with `leanseg new`."
         )
+    # A copy of another patient's scans goes where that patient does, but is not absent.
+    present = {*numbers.values(), *(number_of(patient_of(case.name)) for own in patients.values() for case in own)}
     for role in ROLES:
         listed = set(getattr(lists, role) or ())
-        if absent := listed - set(numbers.values()):
+        if absent := listed - present:
             notes.append(f"{len(absent)} of the published split's {len(listed)} {role} patients are absent.")
     if unused := len(patients) - len(roles):
         notes.append(f"{unused} patients are in no list of the published split, and are not used.")

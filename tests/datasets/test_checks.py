@@ -59,7 +59,6 @@ def test_all_problems_are_listed_at_once(tmp_path):
     folders.save(path("labels", 6), labels / 4)
     folders.save(path("images", 7), np.full_like(image, 5))
     folders.save(path("images", 8), folders.blobs("two", channels=2)[0])
-    folders.save(path("images", 9), image.astype(np.float32))
     folders.save(path("labels", 11), np.stack([labels, labels]))
     folders.save(path("labels", 12), labels * 0)
     folders.save(path("labels", 13), labels.astype(np.float32), rounded)
@@ -76,12 +75,25 @@ def test_all_problems_are_listed_at_once(tmp_path):
         6: "not whole numbers",
         7: "every voxel",
         8: "2 channels",
-        9: "same image as case_010",
         11: "2 volumes",
     }
-    assert "10 problems" in heading
+    assert "9 problems" in heading
     for line, (n, cause) in zip(lines, causes.items(), strict=True):
         assert line.startswith(f"  case_{n:03}: ") and cause in line
+
+
+def test_one_image_under_two_patients_is_reported(tmp_path, caplog):
+    folders.write_plain(tmp_path, [1, 2, 3])
+    folders.save(tmp_path / "images/case_003.nii.gz", folders.blobs("case_001.nii.gz")[0].astype(np.float32))
+    check_cases(read_dataset(tmp_path), None)
+    assert [message.partition(",")[0] for message in caplog.messages] == ["case_001 and case_003 are the same image"]
+
+
+def test_real_acdc_copies_are_one_patient(shared, caplog):
+    dataset = read_dataset(shared / "data/ACDC")
+    copies = [case for case in dataset.cases if case.name in ("patient074_frame01", "patient076_frame01")]
+    first, second = check_cases(replace(dataset, cases=copies), None)
+    assert (first.digest, first.case.patient, caplog.messages) == (second.digest, second.case.patient, [])
 
 
 def test_no_foreground_is_fine_and_declared_values_are_enforced(tmp_path):

@@ -68,7 +68,7 @@ def test_real_datasets(shared):
     acdc, hippocampus, brats, la = (
         read_dataset(shared / "data" / name) for name in ("ACDC", "Task04_Hippocampus", "BraTS2018", "LA2018")
     )
-    assert (len(acdc.cases), len({case.patient for case in acdc.cases}), acdc.problems) == (160, 80, [])
+    assert (len(acdc.cases), len({case.patient for case in acdc.cases}), acdc.problems) == (160, 79, [])
     assert {case.group for case in acdc.cases} == {"DCM", "HCM", "MINF", "NOR", "RV"}
     assert (len(hippocampus.cases), hippocampus.numbers_per_patient, hippocampus.modality) == (208, 2, "MR")
     assert (hippocampus.label_names, hippocampus.terms) == ({1: "Anterior", 2: "Posterior"}, "CC-BY-SA 4.0")
@@ -77,7 +77,7 @@ def test_real_datasets(shared):
 
 
 def test_what_is_not_one_dataset_is_refused(tmp_path):
-    touch(tmp_path, "a/images/1.nii", "a/labels/1.nii", "a/imagesTs/2.nii", "b/images/1.nii", "b/labels/2.nii")
+    touch(tmp_path, "a/images/1.nii", "a/labels/1.nii", "a/imagesTs/2.nii", "b/c/images/1.nii", "b/c/labels/2.nii")
     for path, cause in [
         ("", "several datasets"),
         ("absent", "does not exist"),

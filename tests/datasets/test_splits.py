@@ -85,6 +85,7 @@ def test_consecutive_numbers_stay_together():
 def test_real_acdc_holds_out_ten_patients_of_all_diagnoses(shared):
     cases = read_dataset(shared / "data/ACDC").cases
     validation = split_cases(cases, Split(count=8), 0).validation
+    assert len(validation) == 20
     assert (len({case.patient for case in validation}), len({case.group for case in validation})) == (10, 5)
     published = split_cases(cases, splits.ACDC, 0)
     assert (published.test, published.validation) == (validation, [])
