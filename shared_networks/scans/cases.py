@@ -66,7 +66,9 @@ def group_channels(volumes: list[Volume], channels: Sequence[str], root_name: st
             cases.add_alone(volume)  # with several channels, it should be 4D
     for place, group in numbered.items():
         _add_numbered(place, group, channels, cases)
-    taken = {(entry.place.parent, split[0]) for entry in cases.entries if (split := split_channel(entry.name, channels))}
+    taken = {
+        (entry.place.parent, split[0]) for entry in cases.entries if (split := split_channel(entry.name, channels))
+    }
     for (folder, case), group in named.items():
         if not several and (folder, case) in taken:
             _ignore([volume for _, volume in group], channels, cases)
@@ -109,10 +111,11 @@ def _add_named(name: str, place: Path, group: list[tuple[str, Volume]], channels
         rivals = [volumes[index].place.name for index in candidates(found, channel)]
         if len(rivals) != 1:
             faults.append(f"{channel} could be {' or '.join(rivals)}" if rivals else f"{channel} is missing")
-    remedy = "series whose description names it" if volumes[0].is_dicom else f"file, such as {name}_{channels[0]}"
+    example = f"{name}_{channels[0]}{split_suffix(volumes[0].place.name)[1]}"
+    remedy = "series whose description names it" if volumes[0].is_dicom else f"file, such as {example}"
     problem = (
         f"{volumes[0].source}: {'; '.join(faults) or 'the channels cannot be told apart'}. "
-        f"The bundle takes {', '.join(channels)}: give each exactly one {remedy}{split_suffix(volumes[0].place.name)[1]}."
+        f"The bundle takes {', '.join(channels)}: give each exactly one {remedy}."
     )
     cases.entries.append(Entry(name, place, problem=problem))
 

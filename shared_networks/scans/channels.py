@@ -7,7 +7,7 @@ _CONTRASTS = {
     "t1": {"t1", "t1w", "t1wi", "t1n", "t1pre", "mprage"},
     "t1ce": {"t1ce", "t1c", "t1gd", "t1gad", "t1post", "t1km", "t1wce", "t1wgd", "t1wpost", "t1contrast", "cet1"},
     "t2": {"t2", "t2w", "t2wi"},
-    "flair": {"flair", "t2f", "t2flair", "t2wflair", "darkfluid"},
+    "flair": {"flair", "t2f", "t2flair", "t2wflair"},
     "dwi": {"dwi"},
     "adc": {"adc"},
 }
@@ -37,7 +37,7 @@ def candidates(found: Sequence[str], channel: str) -> list[int]:
 
 def contrast_of(name: str) -> str | None:
     """The one MR contrast that a name or a description speaks of, if there is just one."""
-    said = set(words(name))
+    said = set(words(re.sub(r"dark[-_ ]fluid", "flair", name, flags=re.IGNORECASE)))
     named = {contrast for contrast, synonyms in _CONTRASTS.items() if said & synonyms}
     if "star" in said:
         named.discard("t2")

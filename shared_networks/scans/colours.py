@@ -6,7 +6,7 @@ from collections.abc import Mapping
 Colour = tuple[int, int, int]
 
 _GOLDEN_TURN = 0.381966  # keeps any run of hues far apart
-_SATURATIONS_AND_VALUES = ((0.80, 0.95), (0.85, 0.80), (0.75, 1.00), (0.50, 1.00))
+_SATURATIONS_AND_VALUES = ((0.85, 0.95), (0.85, 0.70), (0.50, 1.00))
 
 
 def colour_of(index: int) -> Colour:

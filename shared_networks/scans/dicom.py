@@ -107,7 +107,10 @@ def _decode(dataset: Dataset, placed: Placed) -> None:
     slope, intercept = plane.rescale
     if target.dtype.kind == "f":
         target[...] = pixels * slope + intercept
-    elif pixels.dtype.kind == "f" or not -(2**15) <= int(pixels.min()) + intercept <= int(pixels.max()) + intercept < 2**15:
+    elif (
+        pixels.dtype.kind == "f"
+        or not -(2**15) <= int(pixels.min()) + intercept <= int(pixels.max()) + intercept < 2**15
+    ):
         raise _DoesNotFit
     else:
         np.add(pixels, np.int64(intercept), out=target, casting="unsafe")

@@ -61,7 +61,7 @@ def _find(files: list[File], root: Path, cases: Cases, alone: bool) -> list[Volu
 
 
 def _names(all_series: list[Series], root: Path, alone: bool) -> list[tuple[str, Path]]:
-    """A series takes the name of its folder or zip, with its number if it shares that. A multi-frame file keeps its own."""
+    """A series is named as its folder or zip, with its number if it shares that. A multi-frame file keeps its name."""
     first_files = [series.planes[0].image.file for series in all_series]
     whole_zip = len(all_series) == 1 and first_files[0].member
     folders = [first_files[0].path] if whole_zip else [series.folder for series in all_series]

@@ -138,7 +138,8 @@ def read_planes(file: File) -> list[Plane]:
 def _planes(file: File, tags: Dataset) -> list[Plane]:
     sop_class = uid.UID(tags.get("SOPClassUID") or tags.file_meta.get("MediaStorageSOPClassUID") or "")
     is_scan_class = any(name in sop_class.name for name in _SCAN_CLASSES)
-    if not tags.get("Rows") and (is_scan_class or not sop_class or not len(tags)):
+    is_other_kind = "DirectoryRecordSequence" in tags or (tags.get("Modality") and not is_scan_class)
+    if not tags.get("Rows") and not is_other_kind:
         raise Unusable("its DICOM tags are cut off")
     if not tags.get("Rows") or tags.get("Modality") in _DERIVED_MODALITIES:
         raise LeftOut(f"It is not an image{f' ({sop_class.name})' if sop_class.keyword else ''}.")

@@ -1,5 +1,6 @@
 """A mask as a DICOM Segmentation that refers to its source series."""
 
+import copy
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,7 +35,7 @@ def write_dicom_seg(
 ) -> None:
     """Write (i, j, k) label values as a binary segmentation, with segments numbered from 1 in the order of `names`.
 
-    The file joins the source's study, so it holds the patient's tags. `frame` says which frame of a cine the mask is of.
+    The file joins the source's study, so it holds the patient's tags. `frame` picks one frame of a cine.
     """
     source = header.sources[0]
     if source.format != "dicom":
@@ -48,7 +49,9 @@ def write_dicom_seg(
         tags = planes[0].image.file.dataset(pixels=False)
     if blank := [keyword for keyword in _UIDS if not tags.get(keyword)]:
         logger.warning("%s has no %s, so a viewer may not link the DICOM-SEG to it.", source, " or ".join(blank))
-    uids = {name: tags.get(name) or uid.generate_uid(entropy_srcs=[name, planes[0].image.sop_instance]) for name in _UIDS}
+    uids = {
+        name: tags.get(name) or uid.generate_uid(entropy_srcs=[name, planes[0].image.sop_instance]) for name in _UIDS
+    }
     step_mm = abs((LPS_TO_RAS @ header.grid.affine)[:3, 2] @ np.cross(*planes[0].directions))
     stand_ins = [_stand_in(plane, planes[0], uids, step_mm) for plane in planes]
     kept = len(planes) if numbers.any() else 1  # an empty segmentation still needs a frame
@@ -72,6 +75,7 @@ def write_dicom_seg(
         series_description=_short(f"{algorithm} segmentation"),
         specific_character_set="ISO_IR 192",
     )
+    tags.SOPClassUID, tags.SOPInstanceUID = stand_ins[0].SOPClassUID, stand_ins[0].SOPInstanceUID  # may be blank
     try:
         segmentation.copy_patient_and_study_information(tags)
     except Exception:  # its text may quote a tag
@@ -103,7 +107,8 @@ def _stand_in(plane: Plane, first: Plane, uids: Mapping[str, str], step_mm: floa
     and `_refer_to` then points its references at the real files.
     """
     image = Dataset()
-    image.update({**dict.fromkeys(_MAY_BE_BLANK), **uids})
+    for keyword in (*_MAY_BE_BLANK, *uids):
+        setattr(image, keyword, uids.get(keyword))
     image.SOPClassUID = uid.CTImageStorage
     image.SOPInstanceUID = uid.generate_uid()
     image.Modality = first.image.modality or "OT"
@@ -116,26 +121,31 @@ def _stand_in(plane: Plane, first: Plane, uids: Mapping[str, str], step_mm: floa
 
 
 def _refer_to(segmentation: Dataset, planes: Mapping[str, Plane]) -> None:
-    def point(reference: Dataset) -> Plane:
-        stand_in = reference.ReferencedSOPInstanceUID
-        image = planes[stand_in].image
-        reference.ReferencedSOPClassUID = image.sop_class or uid.SecondaryCaptureImageStorage
-        reference.ReferencedSOPInstanceUID = image.sop_instance or stand_in
-        return planes[stand_in]
+    """Replace each reference to a stand-in. highdicom shares items between sequences, so none is changed in place."""
+
+    def real(reference: Dataset, *, of_frame: bool) -> Dataset:
+        plane, made = planes[reference.ReferencedSOPInstanceUID], copy.deepcopy(reference)
+        made.ReferencedSOPClassUID = plane.image.sop_class or uid.SecondaryCaptureImageStorage
+        made.ReferencedSOPInstanceUID = plane.image.sop_instance or reference.ReferencedSOPInstanceUID
+        if of_frame and plane.image.multiframe:
+            made.ReferencedFrameNumber = plane.frame + 1
+        return made
 
     def once_each(references: list[Dataset]) -> list[Dataset]:
-        return list({point(reference).image: reference for reference in references}.values())
+        by_file = {planes[reference.ReferencedSOPInstanceUID].image: reference for reference in references}
+        return [real(reference, of_frame=False) for reference in by_file.values()]
 
-    for group in segmentation.PerFrameFunctionalGroupsSequence:
-        reference = group.DerivationImageSequence[0].SourceImageSequence[0]
-        if (plane := point(reference)).image.multiframe:
-            reference.ReferencedFrameNumber = plane.frame + 1
+    derivations = (group.DerivationImageSequence[0] for group in segmentation.PerFrameFunctionalGroupsSequence)
+    for derivation in {id(derivation): derivation for derivation in derivations}.values():
+        derivation.SourceImageSequence = [real(derivation.SourceImageSequence[0], of_frame=True)]
     series = segmentation.ReferencedSeriesSequence[0]
     series.ReferencedInstanceSequence = once_each(series.ReferencedInstanceSequence)
     segmentation.SourceImageSequence = once_each(segmentation.SourceImageSequence)
 
 
-def _description(number: int, name: str, colour: Colour, algorithm: str, version: str) -> Dataset:
+def _description(
+    number: int, name: str, colour: Colour, algorithm: str, version: str
+) -> highdicom.seg.SegmentDescription:
     return highdicom.seg.SegmentDescription(
         segment_number=number,
         segment_label=_short(name),

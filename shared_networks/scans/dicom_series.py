@@ -76,14 +76,16 @@ def _add_stacks(planes: list[Plane], result: Sorted) -> None:
             stack.append(plane)
         else:
             stacks.append([plane])
-    for stack in stacks:
-        parallel = [other for other in stacks if other is not stack and _parallel(other[0], stack[0])]
-        if len(stack) > 1 or len(stacks) == 1:
-            result.series.append(Series(stack))
-        elif parallel:
-            result.damaged.append((stack[0].image.file, "its size or pixel spacing is not that of its series"))
+    if len(stacks) == 1:
+        result.series.append(Series(planes))
+        return
+    whole = [Series(stack) for stack in stacks if len(stack) > 1]
+    result.series += whole
+    for stray in (stack[0] for stack in stacks if len(stack) == 1):
+        if owner := next((series for series in whole if _parallel(series.planes[0], stray)), None):
+            owner.damaged.append((stray.image.file, "its size or pixel spacing is not that of its series"))
         else:
-            result.left_out.append((stack[0].image.file, "It is a localiser: the only plane at its angle in its series."))
+            result.left_out.append((stray.image.file, "It is a localiser: the only plane at its angle in its series."))
 
 
 def _parallel(one: Plane, other: Plane) -> bool:

@@ -3,13 +3,13 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from shared_networks.errors import InputError
 from shared_networks.files import text_key
-from shared_networks.scans.cases import Cases, Volume, group_channels
+from shared_networks.scans.cases import Cases, Entry, Volume, group_channels
 from shared_networks.scans.source import Source, format_of, own_name, split_suffix
 from shared_networks.scans.walk import walk
 
@@ -60,7 +60,7 @@ def find_scans(path: Path | str, channels: Sequence[str] = ("image",), exclude: 
         raise InputError(f"{path}: no scans were found. Give NIfTI, NRRD, MHA, HDF5 or DICOM files.{left_out}")
 
     found = Found(ignored=cases.ignored)
-    names = _unique_names([(entry.name, entry.place) for entry in cases.entries])
+    names = _unique_names(cases.entries)
     for name, entry in sorted(zip(names, cases.entries, strict=True), key=lambda pair: pair[0]):
         if entry.problem:
             found.problems.append((name, entry.problem))
@@ -94,25 +94,26 @@ def _without_labels(volumes: list[Volume], root: Path, cases: Cases) -> list[Vol
     return [volume for volume, why in reasons if not why]
 
 
-def _unique_names(wishes: list[tuple[str, Path]]) -> list[str]:
-    """All who share a name add their folders, then their format, then a hash of their place. None keeps it."""
+def _unique_names(entries: list[Entry]) -> list[str]:
+    """All who share a name add their folders, then their format, then a hash of their files. None keeps it."""
 
-    def with_folders(name: str, place: Path) -> str:
-        folders = place.parent.parts
-        return "_".join((*(folders[:-1] if folders[-1:] == (name,) else folders), name))
+    def with_folders(entry: Entry) -> str:
+        folders = entry.place.parent.parts
+        return "_".join((*(folders[:-1] if folders[-1:] == (entry.name,) else folders), entry.name))
 
-    def with_format(name: str, place: Path) -> str:
-        return with_folders(name, place) + split_suffix(place.name)[1].replace(".", "_")
+    def with_format(entry: Entry) -> str:
+        return with_folders(entry) + split_suffix(entry.place.name)[1].replace(".", "_")
 
-    def with_hash(name: str, place: Path) -> str:
-        return f"{with_folders(name, place)}_{text_key(name, place.as_posix())[:8]}"
+    def with_hash(entry: Entry) -> str:
+        files = [source.paths[0].name for source in entry.sources]
+        return f"{with_folders(entry)}_{text_key(entry.place.as_posix(), files, entry.problem)[:8]}"
 
-    names = [_safe(name) for name, _ in wishes]
-    steps: list[Callable[[str, Path], str]] = [with_folders, with_format, with_hash, with_hash]
-    for step in steps:
+    names = [_safe(entry.name) for entry in entries]
+    for step in (with_folders, with_format, with_hash, with_hash):  # a name that one step makes may be another's own
         counts = Counter(map(_folded, names))
         names = [
-            _safe(step(*wish)) if counts[_folded(name)] > 1 else name for name, wish in zip(names, wishes, strict=True)
+            _safe(step(entry)) if counts[_folded(name)] > 1 else name
+            for name, entry in zip(names, entries, strict=True)
         ]
     return names
 

@@ -45,7 +45,8 @@ def open_itk(source: Source) -> Opened:
     axes, components = reader.GetDimension(), reader.GetNumberOfComponents()
     if text.colour or "complex" in sitk.GetPixelIDValueAsString(reader.GetPixelID()):
         raise InputError(f"{source}: its voxels are colours or complex, not grey values. Export the original image.")
-    i, j, k, *later = [*reader.GetSize(), 1]
+    sizes: list[int] = [*reader.GetSize(), 1]
+    i, j, k, *later = sizes
     if sum(size > 1 for size in (*later, components)) > 1:
         raise InputError(f"{source}: it has both frames and channels. Split it into 4D files.")
     frames = math.prod(later) * components

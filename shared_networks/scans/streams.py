@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedIOBase
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from isal import igzip
@@ -30,7 +31,7 @@ def read_array(stream: Any, count: int, dtype: np.dtype) -> np.ndarray:
 
 
 @contextmanager
-def gzip_output(path: Path, plain_prefix: bytes = b"") -> Iterator[IO[bytes]]:
+def gzip_output(path: Path, plain_prefix: bytes = b"") -> Iterator[BufferedIOBase]:
     """An atomic gzip stream whose bytes depend only on what is written."""
     with atomic(path) as scratch, scratch.open("wb") as file:
         file.write(plain_prefix)
@@ -38,7 +39,7 @@ def gzip_output(path: Path, plain_prefix: bytes = b"") -> Iterator[IO[bytes]]:
             yield stream
 
 
-def write_first_axis_fastest(stream: IO[bytes], volume: np.ndarray, dtype: np.dtype) -> None:
+def write_first_axis_fastest(stream: BufferedIOBase, volume: np.ndarray, dtype: np.dtype) -> None:
     """Write (i, j, k) voxels in the order of NIfTI and NRRD, converting a few slices at a time."""
     slices = max(1, CHUNK_BYTES // (volume.shape[0] * volume.shape[1] * dtype.itemsize))
     for start in range(0, volume.shape[2], slices):
