@@ -32,7 +32,7 @@ class _Text:
     encoding: str  # "raw", "deflate" or "text"
     units: list[str]
     oriented: bool
-    colour: bool = False
+    kinds: str = ""  # of NRRD's axes
     modality: str | None = None
 
 
@@ -43,7 +43,9 @@ def open_itk(source: Source) -> Opened:
     reader.SetFileName(str(source.paths[0]))
     reader.ReadImageInformation()
     axes, components = reader.GetDimension(), reader.GetNumberOfComponents()
-    if text.colour or "complex" in sitk.GetPixelIDValueAsString(reader.GetPixelID()):
+    three_bytes = components == 3 and reader.GetPixelID() == sitk.sitkVectorUInt8  # how ITK stores RGB
+    colour = "color" in text.kinds or (three_bytes and "list" not in text.kinds)
+    if colour or "complex" in sitk.GetPixelIDValueAsString(reader.GetPixelID()):
         raise InputError(f"{source}: its voxels are colours or complex, not grey values. Export the original image.")
     sizes: list[int] = [*reader.GetSize(), 1]
     i, j, k, *later = sizes
@@ -90,7 +92,7 @@ def _nrrd_text(source: Source) -> _Text:
         encoding={"raw": "raw", "gz": "deflate", "gzip": "deflate"}.get(encoding, "text"),
         units=re.findall(r'"([^"]*)"', fields.get("spaceunits") or fields.get("units", ""))[:3],
         oriented="space" in fields,
-        colour="color" in fields.get("kinds", "").lower(),
+        kinds=fields.get("kinds", "").lower(),
     )
 
 

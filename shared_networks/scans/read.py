@@ -167,4 +167,4 @@ def _reading(source: Source) -> Iterator[None]:
         raise InputError(f"{source}: truncated: it ends before its voxels do. Copy or export it again.") from error
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[-1]
-        raise InputError(f"{source}: damaged or truncated ({cause}). Copy or export the scan again.") from error
+        raise InputError(f"{source}: damaged, or of a kind that is not read ({cause}). Export it again.") from error

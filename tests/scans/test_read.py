@@ -201,6 +201,7 @@ REFUSED = {
         ),
         "colours",
     ),
+    "RGB MHA": (lambda folder: write_itk(folder / "a.mha", np.zeros((4, 4, 4, 3), "u1")), "colours"),
     "frames and channels": (nifti(voxels=noise((4, 4, 4, 2, 2))), "both frames and channels"),
     "all NaN": (nifti(voxels=VOXELS * np.nan), "every voxel"),
     "negative size": (nifti(dim=[3, 9, -8, 6, 1, 1, 1, 1]), "not a scan"),
