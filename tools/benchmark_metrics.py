@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import nibabel
 import numpy as np
 
 from shared_networks.evaluation.metrics import TOLERANCE_MM, score_masks
 from shared_networks.scans.grid import Grid
+from shared_networks.scans.read import read_mask
 from tools.inputs import ABDOMEN_STRUCTURES, abdomen_ct
 
 Scorer = Callable[[np.ndarray, np.ndarray, Grid, Sequence[int]], list[tuple[float | None, ...]]]
@@ -22,9 +22,9 @@ Scorer = Callable[[np.ndarray, np.ndarray, Grid, Sequence[int]], list[tuple[floa
 def imperfect(reference: np.ndarray, noise: float) -> np.ndarray:
     """A stand-in for a prediction: every slice displaced, a stray island of each structure, and optional speckle."""
     random = np.random.default_rng(0)
-    predicted = np.roll(reference, 1, axis=2)
-    for k in range(predicted.shape[2]):
-        predicted[..., k] = np.roll(predicted[..., k], random.integers(-3, 4, 2), axis=(0, 1))
+    predicted = np.zeros_like(reference)
+    for k in range(1, predicted.shape[2]):
+        predicted[..., k] = np.roll(reference[..., k - 1], random.integers(-3, 4, 2), axis=(0, 1))
     for value in range(1, len(ABDOMEN_STRUCTURES) + 1):
         i, j, k = (random.integers(n // 4, 3 * n // 4) for n in predicted.shape)
         predicted[i : i + 6, j : j + 6, k : k + 2] = value
@@ -35,7 +35,7 @@ def imperfect(reference: np.ndarray, noise: float) -> np.ndarray:
 
 
 def leanseg() -> Scorer:
-    import scipy.spatial  # noqa: F401  (imports are timed for nobody)
+    from scipy import ndimage, spatial  # noqa: F401 - no one's imports are timed
 
     return lambda *given: [(s.dice, s.asd, s.hd95, s.surface_dice) for s in score_masks(*given).values()]
 
@@ -79,9 +79,8 @@ def main() -> None:
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
-        image = nibabel.Nifti1Image.load(abdomen_ct(options.data_dir, Path(folder))[1])
-        reference = np.asarray(image.dataobj)
-    given = imperfect(reference, options.noise), reference, Grid(image.shape, image.affine)
+        reference = read_mask(abdomen_ct(options.data_dir, Path(folder))[1])
+    given = imperfect(reference.voxels[0], options.noise), reference.voxels[0], reference.grid
 
     def timed(scorer: Scorer) -> tuple[float, np.ndarray]:
         start = time.perf_counter()

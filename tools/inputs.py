@@ -1,6 +1,7 @@
 """Benchmark inputs of clinical size, made from a small public scan."""
 
 from pathlib import Path
+from typing import cast
 
 import nibabel
 import numpy as np
@@ -32,6 +33,10 @@ AIR_HU = -1024
 NOISE_HU = 12
 
 
+def load(path: Path) -> nibabel.Nifti1Image:
+    return cast(nibabel.Nifti1Image, nibabel.load(path))
+
+
 def abdomen_ct(data_dir: Path, folder: Path, slices: int = 134) -> tuple[Path, Path]:
     """Write a 512×512×`slices` int16 CT and its 13 model-labelled structures into `folder`; return both paths.
 
@@ -41,12 +46,12 @@ def abdomen_ct(data_dir: Path, folder: Path, slices: int = 134) -> tuple[Path, P
     paths = folder / f"abdomen_{slices}.nii.gz", folder / f"abdomen_{slices}_label.nii.gz"
     if all(path.exists() for path in paths):
         return paths
-    small = nibabel.Nifti1Image.load(data_dir / "abdomen" / "ct.nii.gz")
+    small = load(data_dir / "abdomen" / "ct.nii.gz")
     hounsfield = small.get_fdata(dtype=np.float32)
-    ids = np.asarray(nibabel.Nifti1Image.load(data_dir / "abdomen" / "ct_model_labels.nii.gz").dataobj)
+    ids = np.asarray(load(data_dir / "abdomen" / "ct_model_labels.nii.gz").dataobj)
     zoom = float(small.header.get_zooms()[0]) / SPACING_MM[0]
     size = (round(small.shape[0] * zoom), round(small.shape[1] * zoom))
-    inside = tuple(slice((SIDE - n) // 2, (SIDE - n) // 2 + n) for n in size)
+    rows, columns = (slice((SIDE - n) // 2, (SIDE - n) // 2 + n) for n in size)
 
     def enlarge(plane: np.ndarray) -> np.ndarray:
         return np.asarray(Image.fromarray(plane.T).resize(size, Image.Resampling.BILINEAR)).T
@@ -55,10 +60,11 @@ def abdomen_ct(data_dir: Path, folder: Path, slices: int = 134) -> tuple[Path, P
     labels = np.zeros(ct.shape, np.uint8, order="F")
     random = np.random.default_rng(0)
     for k, source in enumerate(np.linspace(0, small.shape[2] - 1, slices).round().astype(int)):
-        ct[(*inside, k)] = enlarge(hounsfield[..., source]) + NOISE_HU * random.standard_normal(size, np.float32)
+        ct[rows, columns, k] = enlarge(hounsfield[..., source]) + NOISE_HU * random.standard_normal(size, np.float32)
         for value, source_id in enumerate(ABDOMEN_STRUCTURES.values(), 1):
             if (present := ids[..., source] == source_id).any():
-                labels[(*inside, k)][enlarge(ndimage.gaussian_filter(present.astype(np.float32), 0.5)) > 0.5] = value
+                smooth = enlarge(ndimage.gaussian_filter(present.astype(np.float32), 0.5))
+                labels[rows, columns, k][smooth > 0.5] = value
 
     affine = nibabel.affines.from_matvec(np.diag(SPACING_MM), small.affine[:3, 3])
     for path, voxels in zip(paths, (ct, labels), strict=True):

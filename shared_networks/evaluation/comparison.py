@@ -43,7 +43,7 @@ def compare(cases: Sequence[CaseResult], targets: Sequence[Target]) -> Compariso
     if not cases:
         return None
     patients = [case.patient for case in cases]
-    names = [*(target.name for target in targets), f"Mean of {targets[-1].kind}s"]
+    names = [*(target.name for target in targets), "Mean by case"]
     results = {}
     for metric, perfect in PERFECT.items():
         pair = np.array([values_of(score_grid(each, targets, LEANSEG), metric) for each in (cases, rivals)])

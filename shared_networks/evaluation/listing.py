@@ -41,16 +41,18 @@ def grouped(items: Iterable[Item], key: Callable[[Item], str]) -> dict[str, list
     return groups
 
 
-def list_masks(path: Path, exclude: Path | None = None) -> tuple[list[Named], list[Named]]:
-    """The masks at or below `path`, and the images that lie among them.
+def list_masks(path: Path, others: Iterable[Path] = ()) -> tuple[list[Named], list[Named]]:
+    """The masks at or below `path`, and the images that lie among them. `others` inside it are passed over.
 
     Where a folder has `x_gt` beside `x` or `x_t1`, its files without such an ending are images.
     """
     if not path.exists():
         raise InputError(f"{path}: no such file or folder. Check the path.")
     if not path.is_dir():
-        return [_named(Source.of(path, key="label"), path.parent)], []
-    files = [file for file in walk(path, exclude) if format_of(file.name) != "dicom" and not file.is_dir()]
+        return [_named(_mask_source(path), path.parent)], []
+    inner = [other for other in others if path in other.parents]
+    files = [file for file in walk(path) if format_of(file.name) != "dicom" and not file.is_dir()]
+    files = [file for file in files if not any(map(file.is_relative_to, inner))]
     masks, images = [], []
     for beside in grouped(files, lambda file: str(file.parent)).values():
         marked = [file for file in beside if _MARKER.search(Source.of(file).name)]
@@ -60,9 +62,13 @@ def list_masks(path: Path, exclude: Path | None = None) -> tuple[list[Named], li
             marked = []
         elif not any(f"{Source.of(file).name}_".startswith(starts) for file in plain):
             marked, plain = beside, []
-        masks += [_named(Source.of(file, key="label"), path) for file in marked]
+        masks += [_named(_mask_source(file), path) for file in marked]
         images += [_named(Source.of(file), path) for file in plain]
     return masks, images
+
+
+def _mask_source(path: Path) -> Source:
+    return Source.of(path, key="label") if format_of(path.name) == "hdf5" else Source.of(path)
 
 
 def _named(source: Source, root: Path) -> Named:

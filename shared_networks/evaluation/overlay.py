@@ -101,7 +101,7 @@ def _choose_cuts(masks: list[np.ndarray], box: tuple[slice, ...]) -> list[int]:
 def _field_of_view(box: tuple[slice, ...], shape: tuple[int, ...], spacing: np.ndarray) -> tuple[np.ndarray, float]:
     """A cube around the structures, with room for context, moved inside the scan where it fits."""
     start, stop = np.array([(side.start, side.stop) for side in box]).T
-    whole_mm = float((shape * spacing).max())
+    whole_mm = float((spacing * shape).max())
     field_mm = float(np.clip(1.4 * ((stop - start) * spacing).max(), 0.35 * whole_mm, whole_mm))
     half = np.minimum(field_mm / spacing, shape) / 2
     return np.clip((start + stop) / 2, half, shape - half), field_mm

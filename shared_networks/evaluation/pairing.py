@@ -32,9 +32,10 @@ class Pairing:
 
 def pair_files(predicted: Path, reference: Path, scans: Path | None = None, against: Path | None = None) -> Pairing:
     """One pair for each reference, or one a fold where several folds predict the same cases."""
-    predicted, reference = (Path(os.path.abspath(path)) for path in (predicted, reference))  # noqa: PTH100
+    predicted, reference, against = _absolute(predicted), _absolute(reference), against and _absolute(against)
+    given = [_absolute(path) for path in (predicted, reference, scans, against) if path]
     result = Pairing()
-    masks, images = list_masks(reference, exclude=predicted if predicted != reference else None)
+    masks, images = list_masks(reference, given)
     result.dataset = _dataset(reference, result.notes)
     cases = _references(masks, result)
     references = list(cases)
@@ -42,8 +43,8 @@ def pair_files(predicted: Path, reference: Path, scans: Path | None = None, agai
         raise InputError("\n  ".join([f"{reference} holds no masks. Give NIfTI, NRRD or MHA files.", *result.problems]))
 
     single = reference.is_file()
-    predictions = _predictions(predicted, references, single, result.problems)
-    rivals = _predictions(against, references, single, result.problems) if against else {}
+    predictions = _predictions(predicted, given, references, single, result.problems)
+    rivals = _predictions(against, given, references, single, result.problems) if against else {}
     if scans:
         images = [Named(scan.name, (), scan.sources[0]) for scan in find_scans(scans).scans]
     backdrops = {references[0]: images[0]} if single and len(images) == 1 else match(references, images)
@@ -66,6 +67,10 @@ def pair_files(predicted: Path, reference: Path, scans: Path | None = None, agai
     if against and not any(pair.against for pair in result.pairs):
         raise InputError(f"The masks in {against} and {predicted} lie in different folds. Give one fold of each.")
     return result
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100 - resolving a link would lose its name and its parent
 
 
 def _dataset(reference: Path, notes: list[str]) -> Dataset | None:
@@ -105,8 +110,10 @@ def _read_label(case: Case, dataset: Dataset) -> Scan:
     return Scan(labels[None], replace(scan.header, frames=1))
 
 
-def _predictions(path: Path, references: list[Named], single: bool, problems: list[str]) -> Predictions:
-    files, _ = list_masks(path)
+def _predictions(
+    path: Path, given: list[Path], references: list[Named], single: bool, problems: list[str]
+) -> Predictions:
+    files, _ = list_masks(path, given)
     if single and path.is_file():
         return {references[0]: {"": path}}
     if not files:

@@ -31,6 +31,11 @@ class Axis:
         return cls((0, *(10**power for power in range(powers > 3, powers + 1))), logarithmic=True)
 
     @classmethod
+    def down_to(cls, smallest: float) -> "Axis":
+        start = next(start for start in (0.8, 0.6, 0) if start <= smallest)
+        return cls(tuple(start + (1 - start) * step / 4 for step in range(5)))
+
+    @classmethod
     def around_zero(cls, largest: float) -> "Axis":
         end = next(end for end in (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1) if end >= min(largest, 1))
         return cls((-end, 0, end))
@@ -45,6 +50,3 @@ class Axis:
         ends = estimate.interval if estimate else None
         interval = (self.place(ends[0]), self.place(ends[1])) if ends else None
         return Strip(dots, self.place(estimate.mean) if estimate else None, interval)
-
-
-UNIT_AXIS = Axis((0, 0.25, 0.5, 0.75, 1))

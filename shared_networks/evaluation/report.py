@@ -12,7 +12,7 @@ import jinja2
 from shared_networks.evaluation.cases import CaseResult
 from shared_networks.evaluation.metrics import Score
 from shared_networks.evaluation.overlay import colour_for
-from shared_networks.evaluation.plots import UNIT_AXIS, Axis
+from shared_networks.evaluation.plots import Axis
 from shared_networks.evaluation.protocols import LEANSEG
 from shared_networks.evaluation.results import Summary, counted, figure, span
 from shared_networks.evaluation.summary import Estimate, Target, headline_columns, score_grid
@@ -44,7 +44,7 @@ class _Row:
 
 
 def write_review(path: Path, title: str, entries: Sequence[Entry], names: Mapping[int, str]) -> None:
-    """Failed scans come first, then flagged ones. A cine shows each structure's range, and its frames in the details."""
+    """Failed scans come first, then flagged ones. A cine shows each structure's range, and each frame on a click."""
     names = {value: name for value, name in names.items() if value}
     entries = sorted(entries, key=lambda entry: (not entry.error, not entry.flags))
     rows = []
@@ -86,7 +86,9 @@ def write_report(
     rows = [_case_row(case, row, targets) for case, row in zip(cases, scores, strict=True)]
     rows.sort(key=lambda row: 2 if row.cells[0][0] is None else row.cells[0][0])
     legend = _legend(targets, names)
-    axes = {"dice": UNIT_AXIS, "hd95": Axis.reaching(max(score.hd95 or 0 for row in scores for score in row))}
+    scored = [(x.dice, x.hd95) for row in scores for x in row if x.dice is not None and x.hd95 is not None]
+    dices, distances = zip(*scored or [(0, 0)], strict=True)
+    axes = {"dice": Axis.down_to(min(dices)), "hd95": Axis.reaching(max(distances))}
     singles = iter(zip(legend, zip(*scores, strict=True), strict=True))
     lines = []
     for line in summary.scores.lines:

@@ -85,11 +85,11 @@ def _printable(text: str) -> str:
 
 def _table_text(table: Table) -> str:
     unit = table.distance_unit
-    rows = [("", "Dice", "95% interval", f"HD95 {unit}", f"ASD {unit}", "missed", "false positive", "in neither")]
+    rows = [["", "Dice", "95% interval", f"HD95 {unit}", f"ASD {unit}", "missed", "false positive", "in neither"]]
     for line in table.lines:
         dice, distances = line.means["dice"], (figure(line.means[metric], 2) for metric in ("hd95", "asd"))
         counts = map(str, (line.missed, line.false_positives, line.absent))
-        rows.append((_printable(line.name), figure(dice, 3), span(dice, 3), *distances, *counts))  # type: ignore[arg-type]
+        rows.append([_printable(line.name), figure(dice, 3), span(dice, 3), *distances, *counts])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     text = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     if folds := table.folds:

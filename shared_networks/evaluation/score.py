@@ -1,13 +1,13 @@
 """Score masks against references, and write metrics.csv, summary.json and report.html."""
 
 import math
+import os
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
-import psutil
 from tqdm import tqdm
 
 from shared_networks.datasets.published import BRATS
@@ -23,7 +23,7 @@ from shared_networks.evaluation.summary import Target, tabulate
 from shared_networks.files import write_json
 from shared_networks.recipe import Region
 
-MOST_THREADS = 8  # each holds one case in memory
+MOST_THREADS = 4  # each holds one case in memory
 
 
 def score_folders(
@@ -86,10 +86,11 @@ def score_pairs(
     comparing = any(pair.against for pair in pairs)
     with tempfile.TemporaryDirectory(prefix="leanseg-") as pictures:
         scorer = PairScorer(names, sorted(scored_values), regions, protocol, tolerance_mm, comparing, Path(pictures))
-        with ThreadPoolExecutor(min(psutil.cpu_count() or 1, MOST_THREADS)) as pool:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS)) as pool:
             results = list(tqdm(pool.map(scorer, pairs), "Scoring", len(pairs), leave=False, disable=None))
         cases = [case for result in results for case in result.cases]
-        problems = [*problems, *(problem for result in results for problem in result.problems)]
+        problems = _encodable([*problems, *(problem for result in results for problem in result.problems)])
+        notes = _encodable([*notes, *_stray_values(cases, names), *(x for result in results for x in result.notes)])
         targets = _targets(cases, names, regions)
         if not cases or not targets:
             cause = "No mask holds a structure." if cases else "No case could be scored."
@@ -106,7 +107,7 @@ def score_pairs(
             paper_scores=tabulate(cases, targets, rules) if rules is not LEANSEG else None,
             comparison=compare(cases, targets),
             problems=problems,
-            notes=[*notes, *_stray_values(cases, names), *(note for result in results for note in result.notes)],
+            notes=notes,
         )
         write_metrics(out / "metrics.csv", cases, targets, rules)
         write_json(out / "summary.json", asdict(summary))
@@ -129,6 +130,11 @@ def _check_options(
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"{out} cannot be the output folder: {error.strerror}. Give another.") from None
+
+
+def _encodable(messages: Sequence[str]) -> list[str]:
+    """Messages quote paths, whose bytes need not be UTF-8."""
+    return [message.encode(errors="replace").decode() for message in messages]
 
 
 def _targets(cases: Sequence[CaseResult], names: Mapping[int, str], regions: Sequence[Region]) -> list[Target]:

@@ -107,8 +107,8 @@ def tabulate(cases: Sequence[CaseResult], targets: Sequence[Target], protocol: P
     parts = {metric: _totals_and_counts(scores, metric, protocol) for metric in METRICS}
     patients = [case.patient for case in cases]
     estimates = {
-        metric: _estimates(*(by_patient(part, patients) for part in parts[metric]), [group[3] for group in groups])
-        for metric in METRICS
+        metric: _estimates(by_patient(totals, patients), by_patient(counts, patients), [group[3] for group in groups])
+        for metric, (totals, counts) in parts.items()
     }
     outcomes = np.array([[score.outcome for score in row] for row in scores])
     lines = []

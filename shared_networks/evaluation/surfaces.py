@@ -7,6 +7,7 @@ import numpy as np
 SLAB_VOXELS = 1 << 19  # a slab and its temporaries stay in the processor's cache
 PROBES = 160  # nearby lattice offsets tried before a tree is searched
 PROBE_REACH = 8  # in voxels
+PIXELS_PER_SEARCH = 80  # one far search of a tree costs about as much as this many pixels of a distance transform
 
 
 def foreground_box(*masks: np.ndarray) -> tuple[slice, ...] | None:
@@ -63,7 +64,7 @@ class Lattice:
         found = self._probe(points, targets)
         far = np.flatnonzero(np.isnan(found))
         if far.size:
-            found[far] = self._search(points[:, far], targets)
+            found[far] = self._far(points[:, far], targets)
         return found
 
     def _probe(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -88,6 +89,17 @@ class Lattice:
             waiting, at = waiting[~hit], at[~hit]
         return found
 
+    def _far(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        spacing = np.linalg.norm(self.axes, axis=0)
+        square = np.allclose((self.axes / spacing).T @ (self.axes / spacing), np.eye(3), atol=1e-6)
+        order = np.argsort(-spacing, kind="stable")  # slices are taken across the coarsest axis
+        corner = np.minimum(points.min(axis=1), targets.min(axis=1))
+        shape = (np.maximum(points.max(axis=1), targets.max(axis=1)) - corner + 1)[order]
+        pixels = (np.ptp(targets[order[0]]) + 1) * shape[1] * shape[2]
+        if not square or pixels > PIXELS_PER_SEARCH * points.shape[1]:
+            return self._search(points, targets)
+        return _sweep((points - corner[:, None])[order], (targets - corner[:, None])[order], shape, spacing[order])
+
     def _search(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
         from scipy.spatial import KDTree
 
@@ -95,6 +107,22 @@ class Lattice:
         upright = np.linalg.qr(self.axes, mode="r")
         tree = KDTree((upright @ targets).T, leafsize=64, balanced_tree=False, compact_nodes=False)
         return tree.query((upright @ points).T)[0]
+
+
+def _sweep(points: np.ndarray, targets: np.ndarray, shape: np.ndarray, spacing: np.ndarray) -> np.ndarray:
+    """For masses of speckle on a square grid: a 2D distance transform of each slice that holds targets."""
+    from scipy.ndimage import distance_transform_edt
+
+    pixels, heights = points[1] * shape[2] + points[2], points[0] * spacing[0]
+    rows, columns = np.ogrid[: shape[1], : shape[2]]
+    best = np.full(len(pixels), np.inf)
+    for index in np.unique(targets[0]):
+        empty = np.ones(shape[1:], bool)
+        empty[tuple(targets[1:, targets[0] == index])] = False
+        row, column = distance_transform_edt(empty, spacing[1:], return_distances=False, return_indices=True)
+        in_plane = np.square((row - rows) * spacing[1]) + np.square((column - columns) * spacing[2])
+        np.minimum(best, in_plane.take(pixels) + np.square(heights - index * spacing[0]), out=best)
+    return np.sqrt(best)
 
 
 def _flatten(indices: np.ndarray, strides: np.ndarray) -> np.ndarray:
