@@ -35,31 +35,41 @@ def interpolate_taps(x: Tensor, offsets: Tensor) -> Tensor:
     return taps.squeeze(2).permute(0, 2, 3, 1).to(x.dtype)
 
 
-def gather_taps(x: Tensor, offsets: Tensor) -> Tensor:
-    """`sample_taps` by eight row gathers, since TensorRT and OpenVINO have no 5D GridSample.
+def pad_to_table(x: Tensor) -> Tensor:
+    """A row for each voxel of `x` and of a rim of zeros, which is all that a cell pushed back onto it reads."""
+    return F.pad(x.permute(0, 2, 3, 4, 1), [0, 0, 2, 2, 2, 2, 2, 2]).reshape(-1, item_shape(x)[0])
 
-    Positions stay integers and only displacements are floats, so half precision never rounds a coordinate.
+
+def locate_taps(offsets: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """The row of `pad_to_table` at which each tap's cell starts, and how far across it the tap lies on each axis.
+
+    All are (B, N, 27). Positions stay integers, so half precision never rounds a coordinate.
     """
-    # Two voxels of zeros on each side: a cell that is pushed back to the rim reads nothing but zeros.
-    table = F.pad(x.permute(0, 2, 3, 4, 1), [0, 0, 2, 2, 2, 2, 2, 2])
-    positions, moves = tap_positions(x), _displacements(offsets)
-    padded = item_shape(table)
-    row = torch.arange(x.shape[0], device=x.device).view(-1, 1, 1)
+    positions, moves, grid = tap_positions(offsets), _displacements(offsets), item_shape(offsets)[1:]
+    row = torch.arange(offsets.shape[0], device=offsets.device).view(-1, 1, 1)
     shares: list[Tensor] = []
     for axis in range(3):
         whole = moves[axis].floor()
-        shares.append((moves[axis] - whole).to(x.dtype).unsqueeze(-1))
-        cell = (whole.long() + positions[axis] + 2).clamp(0, padded[axis] - 2)
-        row = row * padded[axis] + cell
-    rows = table.reshape(-1, padded[3])
-    planes: list[Tensor] = []
-    for z in range(2):
-        lines: list[Tensor] = []
-        for y in range(2):
-            first = row + (z * padded[1] + y) * padded[2]
-            lines.append(_between(F.embedding(first, rows), F.embedding(first + 1, rows), shares[2]))
-        planes.append(_between(lines[0], lines[1], shares[1]))
-    return _between(planes[0], planes[1], shares[0])
+        shares.append(moves[axis] - whole)
+        row = row * (grid[axis] + 4) + (whole.long() + positions[axis] + 2).clamp(0, grid[axis] + 2)
+    return row, shares
+
+
+def corner_rows(x: Tensor) -> list[int]:
+    """How many rows of `pad_to_table` after its first each of a cell's eight corners lies, in row-major order."""
+    _, _, height, width = item_shape(x)
+    return [(corner // 4 * (height + 4) + corner // 2 % 2) * (width + 4) + corner % 2 for corner in range(8)]
+
+
+def gather_taps(x: Tensor, offsets: Tensor) -> Tensor:
+    """`sample_taps` by eight row gathers, since TensorRT and OpenVINO have no 5D GridSample."""
+    table = pad_to_table(x)
+    first, shares = locate_taps(offsets)
+    corners = [F.embedding(first + step, table) for step in corner_rows(x)]
+    for axis in [2, 1, 0]:
+        share = shares[axis].to(x.dtype).unsqueeze(-1)
+        corners = [_between(corners[low], corners[low + 1], share) for low in range(0, len(corners), 2)]
+    return corners[0]
 
 
 def _between(low: Tensor, high: Tensor, share: Tensor) -> Tensor:

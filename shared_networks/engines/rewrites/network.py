@@ -1,0 +1,72 @@
+"""Swaps a network's layers for their rewrites."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from shared_networks.engines.copies import inference_copy
+from shared_networks.engines.rewrites.blocks import FoldedRefine, FoldedRes
+from shared_networks.engines.rewrites.convolutions import Conv, Upsample
+from shared_networks.engines.rewrites.deform import Deform, GatheredDeform
+from shared_networks.engines.rewrites.stages import TokenAttention, TokenBlock
+from shared_networks.engines.rewrites.target import Target
+from shared_networks.nets.blocks import Refine, ResBlock
+from shared_networks.nets.hybrid import SelfAttention
+from shared_networks.nets.lhunet import LHUNet
+from shared_networks.nets.paired import PairedBlock
+from shared_networks.nets.unetrpp import UNETRPP
+from shared_networks.ops.deform import DeformConv3d
+
+
+@torch.no_grad()
+def rewrite(module: nn.Module, target: Target) -> nn.Module:
+    """A copy of `module` that computes the same for one window. Networks other than ours are left as they are."""
+    twin = inference_copy(module, torch.device("cpu"))
+    for network in list(twin.modules()):
+        if isinstance(network, LHUNet | UNETRPP):
+            for name, grid in _input_grids(network).items():
+                network.set_submodule(name, _rewritten(network.get_submodule(name), grid, target))
+    return twin.eval()
+
+
+def _input_grids(network: LHUNet | UNETRPP) -> dict[str, list[int]]:
+    """The grid that each of the network's parts is given."""
+    patch = grid = network.window_shape[1:]
+    grids = {"image_skip": patch, "classifier": patch}
+    for index, level in enumerate(network.encoder):
+        for place, part in enumerate(level):
+            grids[f"encoder.{index}.{place}"] = grid
+            if isinstance(part, nn.MaxPool3d | nn.Conv3d):
+                grid = [size // step for size, step in zip(grid, part.stride, strict=True)]
+    ups = {f"decoder.{index}": level for index, level in enumerate(network.decoder)}
+    if isinstance(network, UNETRPP):
+        ups["out"] = network.out
+    else:
+        grids |= {"stem": patch, "out": patch}
+    for name, level in ups.items():
+        coarse, grid = grid, [size * step for size, step in zip(grid, level.up.stride, strict=True)]
+        grids |= {f"{name}.{part}": coarse if part == "up" else grid for part, _ in level.named_children()}
+    return grids
+
+
+def _rewritten(part: nn.Module, grid: list[int], target: Target) -> nn.Module:
+    if isinstance(part, ResBlock) and isinstance(part.first[1], nn.BatchNorm3d):
+        return FoldedRes(part, grid, target)
+    if isinstance(part, Refine):
+        return FoldedRefine(part, grid, target)
+    if isinstance(part, DeformConv3d):
+        return (GatheredDeform if target.graph else Deform)(part, grid, target)
+    if isinstance(part, SelfAttention):
+        return TokenAttention(part, grid)
+    if isinstance(part, PairedBlock):
+        part.refine = _rewritten(part.refine, grid, target)
+        return TokenBlock(part, grid)
+    if isinstance(part, nn.ConvTranspose3d) and (part.out_channels < 16 or part.kernel_size == part.stride):
+        return Upsample(part, grid, target)
+    if isinstance(part, nn.Conv3d) and part.groups == 1 and part.stride == (1, 1, 1):
+        return Conv(part.weight, part.bias, grid, target)
+    for name, child in part.named_children():
+        setattr(part, name, _rewritten(child, grid, target))
+    return part

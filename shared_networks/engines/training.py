@@ -1,0 +1,123 @@
+"""Quicker training on the CPU: the same layers and weights, computed in ways that suit narrow 3D networks."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from scipy.fft import next_fast_len
+from torch import Tensor, nn
+
+from shared_networks.engines.rewrites.convolutions import fold_weight
+from shared_networks.engines.rewrites.target import channels_first, flat
+from shared_networks.ops import deform_bags
+from shared_networks.ops.deform import DeformConv3d
+
+
+def speed_up_training(network: nn.Module) -> None:
+    """Switch `network`, in place, to layers that are quicker in training mode on the CPU.
+
+    State-dict keys stay, and results stay up to rounding. Activations become channels-last, whatever the input is.
+    The network can no longer be scripted.
+    """
+    for module in network.modules():
+        if type(module) is DeformConv3d:
+            module.__class__ = _BaggedDeform
+        elif type(module) is nn.BatchNorm3d and module.affine and module.track_running_stats and module.momentum:
+            module.__class__ = _WideBatchNorm
+        elif type(module) is nn.Conv3d and module.stride == (1, 1, 1) and _keeps_size(module):
+            module.__class__ = _Conv
+
+
+def _keeps_size(conv: nn.Conv3d) -> bool:
+    reach = tuple((size - 1) * step / 2 for size, step in zip(conv.kernel_size, conv.dilation, strict=True))
+    return conv.padding == reach and conv.padding_mode == "zeros"
+
+
+class _BaggedDeform(DeformConv3d):
+    def sample(self, x: Tensor, offsets: Tensor) -> Tensor:
+        return deform_bags.sample_taps(x, offsets) if self.training and x.is_cpu else super().sample(x, offsets)
+
+
+class _Conv(nn.Conv3d):
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and x.is_cpu):
+            return super().forward(x)
+        if self.groups == self.in_channels == self.out_channels > 1 and min(self.kernel_size) > 3:
+            return self._by_fft(x)
+        if self.groups > 1 or self.dilation != (1, 1, 1):
+            return super().forward(x)
+        # Neighbours along x become output channels where those are too few to fill a vector.
+        narrow = self.out_channels <= 4 or (self.kernel_size == (1, 1, 1) and self.out_channels <= 16)
+        fold = math.gcd(x.shape[4], 2) if narrow else 1
+        batch, _, *grid = x.shape
+        x = channels_first(flat(x, -1), batch, *grid, -1)  # with one channel, only such strides say channels-last
+        bias = None if self.bias is None else self.bias.repeat(fold)
+        y = F.conv3d(x, fold_weight(self.weight, fold), bias, (1, 1, fold), self.padding)
+        return channels_first(flat(y, -1), batch, *grid, -1)
+
+    def _by_fft(self, x: Tensor) -> Tensor:
+        """A large depthwise kernel. Taps that would wrap around read the zeros that pad the grid."""
+        grid, exact = x.shape[2:], self.weight.dtype
+        sizes = [next_fast_len(size + int(pad), real=True) for size, pad in zip(grid, self.padding, strict=True)]
+        response = torch.complex(self.weight, torch.zeros_like(self.weight))[:, 0]
+        for axis, size in enumerate(sizes):
+            taps = torch.arange(self.kernel_size[axis], dtype=exact) * self.dilation[axis] - int(self.padding[axis])
+            turns = taps.unsqueeze(1) * torch.arange(size if axis < 2 else size // 2 + 1) % size / size
+            response = response.movedim(1, 3) @ torch.exp(2j * math.pi * turns)
+        spectrum = torch.fft.rfftn(x.to(exact).contiguous(), sizes) * response
+        out = torch.fft.irfftn(spectrum, sizes)[..., : grid[0], : grid[1], : grid[2]]
+        return (out if self.bias is None else out + self.bias.view(-1, 1, 1, 1)).to(x.dtype)
+
+
+class _WideBatchNorm(nn.BatchNorm3d):
+    def forward(self, x: Tensor) -> Tensor:
+        narrow = self.num_features <= 32 and x.numel() > 1024 * self.num_features
+        if not (self.training and x.is_cpu and narrow and x.dtype == self.weight.dtype):
+            return super().forward(x)
+        return _NormaliseRows.apply(x, self.weight, self.bias, self)
+
+
+class _NormaliseRows(torch.autograd.Function):
+    """Batch norm with several voxels to a row, since PyTorch's channels-last loops are slow on short rows."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Tensor:
+        count = x.numel() // len(weight)
+        fold = math.gcd(count, 32)
+        rows = flat(x, count // fold, -1)
+        means, variances = (s.view(fold, -1) for s in torch.batch_norm_update_stats(rows, None, None, 0.0))
+        mean, variance = means.mean(0), variances.mean(0) + means.var(0, correction=0)
+        norm.running_mean.lerp_(mean, norm.momentum)
+        norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
+        norm.num_batches_tracked += 1
+        inverse = (variance + norm.eps).rsqrt()
+        ctx.save_for_backward(rows, weight, mean, inverse)
+        scale = weight * inverse
+        out = torch.addcmul((bias - mean * scale).repeat(fold), rows, scale.repeat(fold))
+        return channels_first(out, len(x), *x.shape[2:], -1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        rows, weight, mean, inverse = ctx.saved_tensors
+        fold, count = rows.shape[1] // len(weight), rows.numel() // len(weight)
+        given = flat(grad, *rows.shape)
+        sums = torch.ops.aten.native_batch_norm_backward(
+            given,
+            rows,
+            weight.repeat(fold),
+            None,
+            None,
+            mean.repeat(fold),
+            inverse.repeat(fold),
+            True,
+            0.0,
+            [False, True, True],
+        )
+        grad_weight, grad_bias = (part.view(fold, -1).sum(0) for part in sums[1:])
+        scale = weight * inverse
+        slope = -scale * inverse * grad_weight / count
+        level = -scale * grad_bias / count - slope * mean
+        out = torch.addcmul(level.repeat(fold), rows, slope.repeat(fold)).addcmul_(given, scale.repeat(fold))
+        return channels_first(out, len(grad), *grad.shape[2:], -1), grad_weight, grad_bias, None
