@@ -75,7 +75,7 @@ def _named(source: Source, root: Path) -> Named:
     """A file called only `label` or `seg` takes its folder's name."""
     folder = source.paths[0].parent
     name = _MARKER.sub("", source.name) or Source.of(folder).name
-    return Named(name.encode(errors="replace").decode(), folder.relative_to(root).parts, source)
+    return Named(name, folder.relative_to(root).parts, source)
 
 
 def match(references: Sequence[Named], others: Sequence[Named]) -> dict[Named, Named]:

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from tqdm import tqdm
@@ -82,22 +82,22 @@ def score_pairs(
     names = {value: name for value, name in (names or {}).items() if value}
     rules = protocol_named(protocol)
     _check_options(out, names, regions, scored_values, tolerance_mm)
-    pairs = sorted(pairs, key=lambda pair: (pair.case, pair.fold))
+    pairs = sorted((replace(x, case=_encodable(x.case)) for x in pairs), key=lambda pair: (pair.case, pair.fold))
     comparing = any(pair.against for pair in pairs)
     with tempfile.TemporaryDirectory(prefix="leanseg-") as pictures:
         scorer = PairScorer(names, sorted(scored_values), regions, protocol, tolerance_mm, comparing, Path(pictures))
         with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS)) as pool:
             results = list(tqdm(pool.map(scorer, pairs), "Scoring", len(pairs), leave=False, disable=None))
         cases = [case for result in results for case in result.cases]
-        problems = _encodable([*problems, *(problem for result in results for problem in result.problems)])
-        notes = _encodable([*notes, *_stray_values(cases, names), *(x for result in results for x in result.notes)])
+        problems = [*problems, *(problem for result in results for problem in result.problems)]
+        notes = [*notes, *_stray_values(cases, names), *(note for result in results for note in result.notes)]
         targets = _targets(cases, names, regions)
         if not cases or not targets:
             cause = "No mask holds a structure." if cases else "No case could be scored."
             raise InputError("\n  ".join([cause, *problems]))
 
         summary = Summary(
-            title=title,
+            title=_encodable(title),
             cases=len(cases),
             patients=len({case.patient for case in cases}),
             without_prediction=[case.name for case in cases if not case.has_prediction],
@@ -106,8 +106,8 @@ def score_pairs(
             scores=tabulate(cases, targets, LEANSEG),
             paper_scores=tabulate(cases, targets, rules) if rules is not LEANSEG else None,
             comparison=compare(cases, targets),
-            problems=problems,
-            notes=notes,
+            problems=list(map(_encodable, problems)),
+            notes=list(map(_encodable, notes)),
         )
         write_metrics(out / "metrics.csv", cases, targets, rules)
         write_json(out / "summary.json", asdict(summary))
@@ -132,9 +132,9 @@ def _check_options(
         raise InputError(f"{out} cannot be the output folder: {error.strerror}. Give another.") from None
 
 
-def _encodable(messages: Sequence[str]) -> list[str]:
-    """Messages quote paths, whose bytes need not be UTF-8."""
-    return [message.encode(errors="replace").decode() for message in messages]
+def _encodable(text: str) -> str:
+    """Names and messages quote paths, whose bytes need not be UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _targets(cases: Sequence[CaseResult], names: Mapping[int, str], regions: Sequence[Region]) -> list[Target]:

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import sys
 
 import nibabel
 import numpy as np
@@ -137,6 +139,13 @@ def test_images_and_probabilities_beside_masks_are_not_masks(score, out):
 def test_references_inside_the_predictions_are_not_their_own_prediction(score, out):
     score({"p/a": cubes(1), "p/r/a": cubes(1), "p/r/b": cubes(1)}, reference="p/r")
     assert dices(out) == {("a", "1"): 1, ("b", "1"): 0}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_paths_need_not_be_utf8(score, out):
+    name = os.fsdecode(b"caf\xe9")
+    summary = score(dict.fromkeys([f"r/{name}", f"{name}/{name}", f"{name}/stray"], cubes(1)), predicted=name)
+    assert (list(dices(out).values()), len(summary.problems)) == ([1], 1)
 
 
 def test_two_files_need_not_share_a_name(score, out):
