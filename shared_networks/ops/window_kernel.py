@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE = 512  # values of q that one program holds
+_TILE = 1024  # values of q that one program holds
 _SIZES = ["rows", "heads", "depth", "height", "width"]  # one compiled kernel serves every grid
 
 
