@@ -10,12 +10,22 @@ from torch import Tensor, nn
 
 from shared_networks.engines.agreement import seeded_windows
 from shared_networks.engines.copies import Features, inference_copy
+from shared_networks.engines.cpu import PLAIN, CpuEngine
+from shared_networks.errors import InputError
 from shared_networks.nets.arguments import check_choice
 
 log = logging.getLogger(__name__)
 
+ENGINES = ("auto", "plain", "torch", "openvino", "tensorrt")
+
 
 class Runner:
+    """Maps fp32 windows (B, C, z, y, x) on `device` to floats (B, F, z, y, x), which are valid until the next call.
+
+    F counts classes, or, if `gives_features`, what the network's `classifier` takes. `precision="fp32"` rules out
+    half precision. The network is never changed, and its weights must not change while the runner is in use.
+    """
+
     def __init__(
         self,
         network: nn.Module,
@@ -26,33 +36,53 @@ class Runner:
         prefer_features: bool = False,
         bundle_root: Path | str | None = None,
     ) -> None:
-        check_choice("engine", engine, ("auto", "plain", "torch", "openvino", "tensorrt"))
+        check_choice("engine", engine, ENGINES)
         check_choice("precision", precision, ("auto", "fp32"))
-        self.device = torch.device(device)
-        self.gives_features = prefer_features and engine != "tensorrt" and hasattr(network, "features")
-        plain = inference_copy(network, self.device)
-        self.plain = Features(plain) if self.gives_features else plain
-        self._engine: Any = self.plain
+        self.window_shape, self.device = tuple(window_shape), torch.device(device)
+        if engine == "openvino" and self.device.type != "cpu":
+            raise InputError(f"The openvino engine runs on the CPU, but the device is {device}. Set the device to cpu.")
+        splits = hasattr(network, "features") and hasattr(network, "classifier")
+        self.gives_features = prefer_features and splits and engine != "tensorrt"
+        self._engine: Any
         if engine == "tensorrt":
             from shared_networks.engines.trt_engine import load_tensorrt_engine
 
-            self._engine = load_tensorrt_engine(network, tuple(window_shape), self.device, bundle_root)
-        elif self.device.type == "cuda" and engine != "plain" and precision == "auto":
-            from shared_networks.engines.cuda import build_cuda_engine
+            self._engine = load_tensorrt_engine(network, self.window_shape, self.device, bundle_root)
+            return
+        plain = inference_copy(Features(network) if self.gives_features else network, self.device)
+        if self.device.type == "cpu" and engine != "plain":
+            self._engine = CpuEngine(plain, self.window_shape, engine, allow_bf16=precision == "auto")
+            return
+        self._engine = plain
+        if self.device.type == "cuda":
+            from shared_networks.engines import cuda
 
-            self._engine = build_cuda_engine(self.plain, seeded_windows(tuple(window_shape), 2).to(self.device))
+            if engine != "plain" and precision == "auto":
+                self._engine = cuda.build_cuda_engine(plain, seeded_windows(self.window_shape, 2).to(self.device))
+            else:
+                self._engine = cuda.PlainEngine(plain, self.device)
+        log.info("Engine: %s", self.name)
 
     @property
     def name(self) -> str:
-        return getattr(self._engine, "name", "plain PyTorch, fp32")
+        """The engine in use. On the CPU, "auto" moves to faster ones as the work grows."""
+        return getattr(self._engine, "name", PLAIN)
 
     @property
     def batch_size(self) -> int:
         return getattr(self._engine, "batch_size", 1)
 
     def expect(self, windows: int) -> None:
-        """Announce work ahead."""
+        """Announce that at least this many windows are still to come, so that a faster engine is built in time."""
+        if isinstance(self._engine, CpuEngine):
+            self._engine.expect(windows)
 
     @torch.no_grad()
     def __call__(self, windows: Tensor) -> Tensor:
-        return self._engine(windows)
+        if windows.shape[1:] != self.window_shape:
+            raise InputError(f"Windows must have shape {self.window_shape}, but got {tuple(windows.shape[1:])}.")
+        windows = windows.detach().as_subclass(Tensor)
+        with torch.autocast("cpu", enabled=False):  # a caller's autocast would blur the plain path
+            if len(windows) <= self.batch_size:
+                return self._engine(windows)
+            return torch.cat([self._engine(batch).clone() for batch in windows.split(self.batch_size)])

@@ -42,12 +42,11 @@ class Projected(nn.Module):
     def forward(self, tokens: Tensor, q: Tensor, q_scale: Tensor) -> Tensor:
         heads, features = self.heads, self.width // self.heads
         value_map = self.value_map or self.key_map
-        for_keys = F.linear(tokens.T, self.key_map.weight)  # (C, p)
-        for_values = for_keys if self.value_map is None else F.linear(tokens.T, value_map.weight)
-        keys, values = self.key_weight @ for_keys, self.value_weight @ for_values
+        for_keys = self.key_map.weight @ tokens  # (p, C)
+        for_values = for_keys if self.value_map is None else value_map.weight @ tokens
+        keys, values = F.linear(for_keys, self.key_weight), F.linear(for_values, self.value_weight)
         if self.key_map.bias is not None:
-            keys, values = keys + self.key_map.bias, values + value_map.bias
-        keys = (keys * (q_scale * self.temperature).unsqueeze(1)).reshape(1, heads, features, -1)
-        values = values.reshape(1, heads, features, -1).transpose(2, 3)
-        out = (q.reshape(1, self.voxels, heads, features).transpose(1, 2) @ keys).softmax(3) @ values  # (1, h, N, d)
+            keys, values = keys + self.key_map.bias.unsqueeze(1), values + value_map.bias.unsqueeze(1)
+        q, keys, values = (x.reshape(1, -1, heads, features) for x in (q, keys * (q_scale * self.temperature), values))
+        out = (q.transpose(1, 2) @ keys.permute(0, 2, 3, 1)).softmax(3) @ values.transpose(1, 2)  # (1, h, N, d)
         return (out.permute(0, 3, 1, 2) if self.scrambled else out.transpose(1, 2)).reshape(self.voxels, self.width)

@@ -1,12 +1,12 @@
-"""Residual blocks with their batch norms folded away."""
+"""The convolutional blocks, with their batch norms folded away and every step kept channels-last."""
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from shared_networks.engines.rewrites.convolutions import Conv
 from shared_networks.engines.rewrites.target import Target, constant, flat, channels_first
-from shared_networks.nets.blocks import LEAK, Refine, ResBlock
+from shared_networks.nets.blocks import LEAK, Join, Refine, ResBlock
 
 
 def _folded(layers: nn.Sequential, grid: list[int], target: Target, leak: float | None) -> Conv:
@@ -36,3 +36,44 @@ class FoldedRefine(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.mix(self.res(x), x)
+
+
+class FoldedJoin(nn.Module):
+    def __init__(self, block: Join, grid: list[int], target: Target) -> None:
+        super().__init__()
+        self.grid = grid
+        self.res = FoldedRes(block.res, grid, target)
+
+    def forward(self, x: Tensor, skip: Tensor) -> Tensor:
+        both = torch.cat([flat(x, 1, *self.grid, -1), flat(skip, 1, *self.grid, -1)], 4)
+        return self.res(both.movedim(4, 1))
+
+
+class Stem(nn.Module):
+    """LHU-Net's Init block. Its norm comes last, and cannot join the next convolution, which pads with zeros."""
+
+    def __init__(self, stem: nn.Sequential, grid: list[int], target: Target) -> None:
+        super().__init__()
+        conv, activation, norm = stem
+        self.grid = grid
+        self.conv = Conv(conv.weight, conv.bias, grid, target, float(activation.weight))
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        self.scale = constant(scale.repeat(grid[2]))
+        self.shift = constant((norm.bias - norm.running_mean * scale).repeat(grid[2]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        lines = flat(self.conv(x), self.grid[0] * self.grid[1], -1)
+        return channels_first(lines * self.scale + self.shift, 1, *self.grid, -1)
+
+
+class Pool(nn.Module):
+    """Max pooling, first of whole lines and then along them."""
+
+    def __init__(self, stride: tuple[int, ...], grid: list[int]) -> None:
+        super().__init__()
+        self.stride, self.grid = stride, [size // step for size, step in zip(grid, stride, strict=True)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        (depth, height, width), (z, y, step) = self.grid, self.stride
+        lines = flat(x, depth, z, height, y, -1).amax((1, 3))
+        return channels_first(lines.reshape(depth * height * width, step, -1).amax(1), 1, *self.grid, -1)

@@ -1,14 +1,15 @@
 """Convolutions reshaped to fill a CPU's vector lanes, and to multiply less."""
 
 import math
-import os
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shared_networks.engines.rewrites import winograd
-from shared_networks.engines.rewrites.target import Target, channels_first, constant, flat
+from shared_networks.engines.rewrites.target import Target, channels_first, constant, flat, regrouped
+
+WORTH_MORE_NODES = 8e7  # multiplies that a rewrite must save, since a larger graph takes longer to build
 
 
 def fold_weight(weight: Tensor, fold: int, in_fold: int = 1) -> Tensor:
@@ -23,7 +24,8 @@ def _best_fold(out_channels: int, taps: int, width: int, lanes: int) -> tuple[in
 
     def cost(fold: int) -> float:
         vectors = math.ceil(fold * out_channels / lanes)
-        return (vectors + float(os.environ.get("VP", 0.2))) * lanes * (taps + fold - 1) / fold
+        ragged = fold * out_channels % lanes > 0  # storing part of a vector is slow
+        return lanes * ((vectors + 0.2) * (taps + fold - 1) + ragged * (2 if taps > 1 else 16)) / fold
 
     fold = min((fold for fold in (1, 2, 4, 8) if width % fold == 0), key=cost)
     return fold, cost(fold)
@@ -40,31 +42,28 @@ class Conv(nn.Module):
         self.out_channels, self.in_channels, *kernel = weight.shape
         self.fold, row_cost = _best_fold(self.out_channels, kernel[2], grid[2], target.lanes)
         # Folding the input too lengthens the inner loop. It adds zero taps unless the kernel's reach divides evenly.
-        self.in_fold = self.fold if self.in_channels < 4 or kernel[2] == 1 else math.gcd(self.fold, kernel[2] // 2)
+        self.in_fold = (
+            self.fold
+            if kernel[2] == 1 or (self.in_channels < 4 and kernel[2] == 3)
+            else math.gcd(self.fold, kernel[2] // 2)
+        )
         self.padding = (kernel[0] // 2, kernel[1] // 2, -(-(kernel[2] // 2) // self.in_fold))
         weight = fold_weight(weight, self.fold, self.in_fold)
         self.bias = None if bias is None else constant(bias.repeat(self.fold))
 
-        plane_cost = row_cost * kernel[1] * self.in_channels
-        growth = (winograd.TILE + kernel[0] - 1) * math.ceil(grid[0] / winograd.TILE) / grid[0]
-        transform_cost = growth * (grid[0] + float(os.environ.get("TC", 24))) * (self.in_channels + self.out_channels)
-        self.points = nn.ParameterList()
-        if (
-            target.graph
-            and not target.bf16  # which would round the products before they cancel
-            and kernel[0] <= 7
-            and math.prod(grid) >= 512
-            and growth * plane_cost + transform_cost < 0.9 * kernel[0] * plane_cost
-        ):
-            spread, filters, collect = winograd.transforms(grid[0], kernel[0])
-            self.spread, self.collect = constant(spread), constant(collect)
-            self.points.extend(map(constant, torch.einsum("pz,oizyx->poiyx", filters, weight.double()).float()))
+        channels = self.in_channels + self.out_channels
+        saved = winograd.saving(grid[0], kernel[0], row_cost * kernel[1] * self.in_channels, channels)
+        self.winograd: winograd.Winograd | None = None
+        # bf16 would round Winograd's products before they cancel.
+        if target.graph and not target.bf16 and saved > 1500 and saved * math.prod(grid) > WORTH_MORE_NODES:
+            self.winograd = winograd.Winograd(grid[0], kernel[0], grid[1] * grid[2] * self.in_channels)
+            self.kernels = nn.ParameterList(map(constant, self.winograd.kernels(weight)))
         else:
             self.weight = nn.Parameter(weight.contiguous(memory_format=torch.channels_last_3d), False)
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        if self.points:
-            y = self._by_winograd(x)
+        if self.winograd:
+            y = self._by_winograd(x, self.winograd)
             y = self._finish(y if addend is None else y + flat(addend, self.grid[0], -1))
             return channels_first(y, 1, *self.grid, self.out_channels)
         if self.in_fold > 1 or not self.graph:
@@ -74,28 +73,29 @@ class Conv(nn.Module):
             y = F.conv3d(x, self.weight, self.bias, stride, self.padding)
         else:  # for one narrow window, PyTorch would choose its slow fallback
             y = torch.mkldnn_convolution(x, self.weight, self.bias, self.padding, stride, (1, 1, 1), 1)
-        y = self._finish(y if addend is None else y.add_(self._folded(addend, self.fold)))
-        return y if self.fold == 1 else channels_first(flat(y, -1), 1, *self.grid, self.out_channels)
+        if addend is not None:
+            y = self._finish(y.add_(self._folded(addend, self.fold)))
+            # After a fused sum, OpenVINO copies for a 5D transposition, but sees that a 4D one is free.
+            planes = y.reshape(1, self.fold * self.out_channels, self.grid[0] * self.grid[1], -1)
+            return channels_first(planes.movedim(1, 3), 1, *self.grid, self.out_channels)
+        y = self._finish(y)
+        return y if self.fold == 1 else regrouped(y, *self.grid)
 
     def _folded(self, x: Tensor, fold: int) -> Tensor:
         depth, height, width = self.grid
-        return x if fold == 1 and self.graph else channels_first(flat(x, -1), 1, depth, height, width // fold, -1)
+        return x if fold == 1 and self.graph else regrouped(x, depth, height, width // fold)
 
     def _finish(self, y: Tensor) -> Tensor:
         return y if self.leak is None else F.leaky_relu_(y, self.leak)
 
-    def _by_winograd(self, x: Tensor) -> Tensor:
-        """Along z, where both transforms are matrix products over whole slices, with a 2D convolution for each point."""
+    def _by_winograd(self, x: Tensor, transforms: winograd.Winograd) -> Tensor:
         depth, height, width = self.grid
-        tiles = math.ceil(depth / winograd.TILE)
-        products = []
-        for part, weight in zip((self.spread @ flat(x, depth, -1)).split(tiles), self.points, strict=True):
-            planes = channels_first(part, tiles, height, width // self.in_fold, -1)
+        products: list[Tensor] = []
+        for part, kernel in zip(transforms.spread(flat(x, depth, -1)), self.kernels, strict=True):
+            planes = channels_first(part, transforms.tiles, height, width // self.in_fold, -1)
             bias = None if products else self.bias
-            products.append(
-                flat(F.conv2d(planes, weight, bias, (1, self.fold // self.in_fold), self.padding[1:]), tiles, -1)
-            )
-        return self.collect @ torch.cat(products)
+            products.append(F.conv2d(planes, kernel, bias, (1, self.fold // self.in_fold), self.padding[1:]))
+        return transforms.collect(products)
 
 
 class Upsample(nn.Module):

@@ -38,7 +38,7 @@ class GatheredDeform(nn.Module):
     def __init__(self, layer: DeformConv3d, grid: list[int], target: Target) -> None:
         super().__init__()
         self.grid, self.width = grid, len(layer.weight)
-        by_axis = torch.arange(81).view(27, 3).T.flatten()
+        by_axis = F.pad(torch.arange(81).view(27, 3).T.flatten(), (0, 15))  # spare outputs fill the last vector
         self.offsets = Conv(layer.offsets.weight[by_axis], layer.offsets.bias[by_axis], grid, target)
         self.pack = int(os.environ.get("PK", 2))
         self.weight = constant(flat(layer.weight, self.width, 27, 1, -1).expand(-1, -1, self.pack, -1).flatten(1))
@@ -59,7 +59,7 @@ class GatheredDeform(nn.Module):
         rows = F.pad(flat(x, -1, self.width), (0, 0, 0, 1))
         table = F.embedding(self.sources, rows).reshape(-1, self.pack * self.width)
         first, shares = None, []
-        for moves, positions, size in zip(flat(self.offsets(x), -1, 81).split(27, 1), self.positions, self.grid):
+        for moves, positions, size in zip(flat(self.offsets(x), -1, 96).split(27, 1), self.positions, self.grid):
             whole = moves.floor()
             shares.append((moves - whole).reshape(-1, 1, 1))
             cell = (whole.int() + positions).clamp(0, size + 2)

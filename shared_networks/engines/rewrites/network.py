@@ -1,18 +1,15 @@
 """Swaps a network's layers for their rewrites."""
 
-import math
-from collections.abc import Sequence
-
 import torch
 from torch import nn
 
 from shared_networks.engines.copies import inference_copy
-from shared_networks.engines.rewrites.blocks import FoldedRefine, FoldedRes
+from shared_networks.engines.rewrites.blocks import FoldedJoin, FoldedRefine, FoldedRes, Pool, Stem
 from shared_networks.engines.rewrites.convolutions import Conv, Upsample
 from shared_networks.engines.rewrites.deform import Deform, GatheredDeform
 from shared_networks.engines.rewrites.stages import TokenAttention, TokenBlock
 from shared_networks.engines.rewrites.target import Target
-from shared_networks.nets.blocks import Refine, ResBlock
+from shared_networks.nets.blocks import Join, Refine, ResBlock
 from shared_networks.nets.hybrid import SelfAttention
 from shared_networks.nets.lhunet import LHUNet
 from shared_networks.nets.paired import PairedBlock
@@ -28,6 +25,8 @@ def rewrite(module: nn.Module, target: Target) -> nn.Module:
         if isinstance(network, LHUNet | UNETRPP):
             for name, grid in _input_grids(network).items():
                 network.set_submodule(name, _rewritten(network.get_submodule(name), grid, target))
+        if isinstance(network, LHUNet):
+            network.set_submodule("stem", Stem(network.stem, network.window_shape[1:], target))
     return twin.eval()
 
 
@@ -44,7 +43,7 @@ def _input_grids(network: LHUNet | UNETRPP) -> dict[str, list[int]]:
     if isinstance(network, UNETRPP):
         ups["out"] = network.out
     else:
-        grids |= {"stem": patch, "out": patch}
+        grids["out"] = patch
     for name, level in ups.items():
         coarse, grid = grid, [size * step for size, step in zip(grid, level.up.stride, strict=True)]
         grids |= {f"{name}.{part}": coarse if part == "up" else grid for part, _ in level.named_children()}
@@ -54,6 +53,10 @@ def _input_grids(network: LHUNet | UNETRPP) -> dict[str, list[int]]:
 def _rewritten(part: nn.Module, grid: list[int], target: Target) -> nn.Module:
     if isinstance(part, ResBlock) and isinstance(part.first[1], nn.BatchNorm3d):
         return FoldedRes(part, grid, target)
+    if isinstance(part, Join):
+        return FoldedJoin(part, grid, target)
+    if isinstance(part, nn.MaxPool3d):
+        return Pool(part.stride, grid)
     if isinstance(part, Refine):
         return FoldedRefine(part, grid, target)
     if isinstance(part, DeformConv3d):

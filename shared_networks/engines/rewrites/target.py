@@ -27,5 +27,10 @@ def channels_first(values: Tensor, *shape: int) -> Tensor:
     return values.reshape(shape).movedim(len(shape) - 1, 1)
 
 
+def regrouped(x: Tensor, *grid: int) -> Tensor:
+    """The same channels-last values of one window, on another grid and so with another number of channels."""
+    return x.movedim(1, 4).reshape(1, *grid, -1).movedim(4, 1)
+
+
 def constant(values: Tensor) -> nn.Parameter:
     return nn.Parameter(values.detach().contiguous(), requires_grad=False)
