@@ -70,7 +70,7 @@ def graphed(work: Callable[[], Any]) -> Callable[[], Any]:
         work()
         with torch.cuda.graph(graph, stream=stream):
             work()
-    return lambda: (graph.replay(), work)  # `work` holds the tensors that the graph reads
+    return partial(lambda _: graph.replay(), work)  # keeps `work`, which holds the tensors that the graph reads
 
 
 def unfolded_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor]:

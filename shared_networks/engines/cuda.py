@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from shared_networks.engines.agreement import check_agreement
 from shared_networks.engines.copies import inference_copy
 from shared_networks.engines.kernels import has_bfloat16, set_fused
+from shared_networks.nets.lhunet import LHUNet
+from shared_networks.nets.unetrpp import UNETRPP
 
 log = logging.getLogger(__name__)
 
@@ -108,18 +110,19 @@ def build_cuda_engine(module: nn.Module, example_windows: Tensor) -> HalfEngine 
     device = example_windows.device
     plain = PlainEngine(module, device)
     batch_size = choose_batch_size(plain, example_windows[:1])
+    # A failed capture can leave CUDA unusable, so it is tried only on networks known never to wait for the GPU.
+    ours = any(isinstance(part, LHUNet | UNETRPP) for part in module.modules())
     choices = [
-        (torch.float16, True, True),
-        *[(torch.bfloat16, True, True)] * has_bfloat16(device),
-        (torch.float16, False, True),
-        (torch.float16, False, False),
+        (torch.float16, True, ours),
+        *[(torch.bfloat16, True, ours)] * has_bfloat16(device),
+        (torch.float16, False, ours),
     ]
     for dtype, kernels, graph in choices:
         try:
             engine = HalfEngine(plain, example_windows, batch_size, dtype, kernels=kernels, graph=graph)
             agreement = check_agreement(engine, plain, example_windows, "half")
-        except Exception as error:  # no Triton, too little memory, or a network that cannot be rewritten or captured
-            tried = f"{_TYPE_NAMES[dtype]}{' with kernels' * kernels}{' in a CUDA graph' * graph}"
+        except Exception as error:  # no Triton, too little memory, or a network that cannot be rewritten
+            tried = f"{_TYPE_NAMES[dtype]} {'with' if kernels else 'without'} kernels"
             log.warning("Not using %s, which failed: %s: %s", tried, type(error).__name__, error)
             batch_size = 1 if isinstance(error, torch.OutOfMemoryError) else batch_size
             continue

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shared_networks.engines.agreement import check_agreement, seeded_windows
+from shared_networks.engines.cpu_engines import openvino
 from shared_networks.engines.cuda import PlainEngine
 from shared_networks.engines.half import to_half
 from shared_networks.engines.identity import weights_hash
@@ -100,9 +100,6 @@ def export_network(
 
 def _on_the_cpu(content: bytes) -> Callable[[Tensor], Tensor]:
     settings = {"INFERENCE_PRECISION_HINT": "f32"}  # or a CPU's own bf16 rounding would count against the graph
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    import openvino
-
-    core = openvino.Core()
+    core = openvino().Core()
     compiled = core.compile_model(core.read_model(content), "CPU", settings)
     return lambda windows: torch.from_numpy(compiled(windows.numpy())[0])

@@ -50,12 +50,10 @@ def _share(far, UPPER: tl.constexpr):
     return far if UPPER else 1 - far
 
 
-# fmt: off
 @triton.jit(do_not_specialize=_SIZES)
 def forward_kernel(
     X, Offsets, Out, voxels, depth, height, width, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr
 ):
-    # fmt: on
     row, live, origin, z, y, x, far_z, far_y, far_x = _locate(Offsets, voxels, depth, height, width, BLOCK)
     channel = tl.arange(0, PADDED)[None, :]
     sampled = tl.zeros([BLOCK, PADDED], tl.float32)
@@ -66,13 +64,11 @@ def forward_kernel(
     tl.store(Out + row[:, None] * SIZE + channel, sampled, live[:, None] & (channel < SIZE))
 
 
-# fmt: off
 @triton.jit(do_not_specialize=_SIZES)
 def gradient_kernel(
     X, Offsets, DOut, DX, DOffsets,
     voxels, depth, height, width, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
-):
-    # fmt: on
+):  # fmt: skip
     row, live, origin, z, y, x, far_z, far_y, far_x = _locate(Offsets, voxels, depth, height, width, BLOCK)
     channel = tl.arange(0, PADDED)[None, :]
     d_out = tl.load(DOut + row[:, None] * SIZE + channel, live[:, None] & (channel < SIZE), 0.0).to(tl.float32)

@@ -17,13 +17,11 @@ from torch import Tensor
 MAX_FEW_KEYS = 256
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["units", "units_each", "run", "pitch", "runs", "height", "block_z", "block_y"])
 def finish_kernel(
     Blocks, Scale, Shift, Residual, Out, slope,
     units, units_each, run, pitch, runs, height, block_z, block_y, UNIT: tl.constexpr, BLOCK: tl.constexpr,
-):
-    # fmt: on
+):  # fmt: skip
     """Sizes count units of UNIT values. A run is what a block holds of one line of voxels; a line has `runs`."""
     unit = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live, lane = (unit < units)[:, None], tl.arange(0, UNIT)[None, :]
@@ -69,10 +67,10 @@ def finish(
     return out
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["rows"])
-def layer_norm_kernel(X, Weight, Bias, Out, epsilon, rows, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr):
-    # fmt: on
+def layer_norm_kernel(
+    X, Weight, Bias, Out, epsilon, rows, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr
+):
     row, column = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.arange(0, PADDED)[None, :]
     place, live = row.to(tl.int64) * SIZE + column, (row < rows) & (column < SIZE)
     x = tl.load(X + place, live, 0.0).to(tl.float32)
@@ -86,17 +84,17 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tenso
     out, size = x.new_empty(x.shape), x.shape[-1]
     rows, padded = x.numel() // size, triton.next_power_of_2(size)
     block = max(1, 2048 // padded)
-    layer_norm_kernel[(triton.cdiv(rows, block),)](x.contiguous(), weight, bias, out, epsilon, rows, size, padded, block)
+    layer_norm_kernel[(triton.cdiv(rows, block),)](
+        x.contiguous(), weight, bias, out, epsilon, rows, size, padded, block
+    )
     return out
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["voxels", "depth", "height", "width", "dilation"])
 def depthwise_kernel(
     X, Weight, Bias, Out, voxels, depth, height, width, dilation,
     TAPS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
-):
-    # fmt: on
+):  # fmt: skip
     voxel, column = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None], tl.arange(0, PADDED)[None, :]
     place, live = voxel.to(tl.int64) * SIZE + column, (voxel < voxels) & (column < SIZE)
     z, y, x = voxel // (height * width) % depth, voxel // width % height, voxel % width
@@ -123,13 +121,11 @@ def depthwise(x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
     return out
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["heads", "tokens", "groups"])
 def few_keys_kernel(
     Q, K, V, Bias, Out, Lse, heads, tokens, groups,
     KEYS: tl.constexpr, PADDED_KEYS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
-):
-    # fmt: on
+):  # fmt: skip
     group = tl.program_id(0) % groups  # (batch, head) runs fastest, so the whole batch finds the bias in the cache
     token = (tl.program_id(0) // groups * BLOCK + tl.arange(0, BLOCK))[:, None]
     key, column = tl.arange(0, PADDED_KEYS), tl.arange(0, PADDED)[None, :]

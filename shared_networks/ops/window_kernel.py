@@ -44,13 +44,11 @@ def _store(table, row, live, values, SIZE: tl.constexpr, PADDED: tl.constexpr):
     tl.store(table + row[:, None] * SIZE + column, values, live[:, None] & (column < SIZE))
 
 
-# fmt: off
 @triton.jit(do_not_specialize=_SIZES)
 def forward_kernel(
     Q, K, V, Bias, ExtraLse, TapExtra, Keep, Out, Lse,
     rows, heads, depth, height, width, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
-):
-    # fmt: on
+):  # fmt: skip
     row, live, head, z, y, x = _place(rows, heads, depth, height, width, BLOCK)
     q = _load(Q, row, live, SIZE, PADDED)
     peak = tl.full([BLOCK], -1e30, tl.float32)  # finite, so that a first tap off the grid makes no NaN
@@ -80,13 +78,11 @@ def forward_kernel(
     tl.store(Lse + row, lse, live)
 
 
-# fmt: off
 @triton.jit(do_not_specialize=_SIZES)
 def query_gradient_kernel(
     Q, K, V, Bias, Keep, Lse, DOut, DLse, DQ, DTapExtra, Shift,
     rows, heads, depth, height, width, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
-):
-    # fmt: on
+):  # fmt: skip
     """A score's gradient is its probability times (that probability's gradient + a shift that the row shares)."""
     row, live, head, z, y, x = _place(rows, heads, depth, height, width, BLOCK)
     q, d_out = _load(Q, row, live, SIZE, PADDED), _load(DOut, row, live, SIZE, PADDED)
@@ -112,13 +108,11 @@ def query_gradient_kernel(
     tl.store(Shift + row, shift, live)
 
 
-# fmt: off
 @triton.jit(do_not_specialize=_SIZES)
 def key_gradient_kernel(
     Q, K, V, Bias, TapExtra, Keep, Lse, DOut, Shift, DK, DV, DScore,
     rows, heads, depth, height, width, SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
-):
-    # fmt: on
+):  # fmt: skip
     """Programs here stay within one head, so that each can sum its own share of the bias's gradient."""
     voxels = depth * height * width
     blocks = tl.cdiv(voxels, BLOCK)
@@ -160,7 +154,13 @@ def _dense(*tensors: Tensor | None) -> list[Any]:
 
 @torch.library.custom_op("leanseg::window_attention", mutates_args=())
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, extra_lse: Tensor | None, tap_extra: Tensor | None, keep: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor,
+    extra_lse: Tensor | None,
+    tap_extra: Tensor | None,
+    keep: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     out, lse = _attend_shapes(q, k, v)
     tiles, rows = tiling(q.shape[-1]), lse.numel()
@@ -192,11 +192,11 @@ def _gradients(
     d_q, d_k, d_v, _, d_tap_extra, shift = _gradient_shapes(q, k, v, bias, tap_extra, keep, lse)
     q, k, v, bias, tap_extra, keep, lse, d_out, d_lse = _dense(q, k, v, bias, tap_extra, keep, lse, d_out, d_lse)
     tiles, rows = tiling(q.shape[-1]), lse.numel()
-    sizes = (rows, *q.shape[1:5])
+    sizes, d_taps = (rows, *q.shape[1:5]), None if tap_extra is None else d_tap_extra
     d_score = lse.new_empty((*q.shape[:2], triton.cdiv(q.shape[2:5].numel(), tiles["BLOCK"]), 27))
     with torch.cuda.device_of(q):
         query_gradient_kernel[(triton.cdiv(rows, tiles["BLOCK"]),)](
-            q, k, v, bias, keep, lse, d_out, d_lse, d_q, None if tap_extra is None else d_tap_extra, shift, *sizes, **tiles
+            q, k, v, bias, keep, lse, d_out, d_lse, d_q, d_taps, shift, *sizes, **tiles
         )
         key_gradient_kernel[(d_score.shape[:3].numel(),)](
             q, k, v, bias, tap_extra, keep, lse, d_out, shift, d_k, d_v, d_score, *sizes, **tiles

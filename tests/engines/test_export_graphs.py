@@ -10,7 +10,7 @@ from onnx import TensorProto
 from torch import nn
 
 from shared_networks.engines.agreement import seeded_windows
-from shared_networks.engines.export import onnx_graph
+from shared_networks.engines.export import export_network, onnx_graph
 from shared_networks.engines.half import to_half
 from shared_networks.engines.trt_build import build_plan
 from shared_networks.errors import InputError
@@ -61,7 +61,11 @@ def test_graphs_agree_and_build(network, graphs, precision, limit, rtx):
     assert build_plan(graphs[precision], 4)
 
 
-def test_only_products_must_be_fp16(graphs):
+def test_the_export_passes_its_own_check(network, tmp_path):
+    assert export_network(network, SHAPE, tmp_path, "onnx").is_file()
+
+
+def test_products_are_fp16_and_the_delicate_steps_fp32(graphs):
     graph = graphs["half"].graph
     types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)}
 

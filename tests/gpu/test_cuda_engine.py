@@ -1,4 +1,4 @@
-import logging
+import sys
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ def test_full_and_partial_batches_agree(gpu, kind):
     network = SegResNet(blocks_down=(1, 1), blocks_up=(1,)) if kind == "monai" else tiny.lively(tiny.TINY[kind])
     before = weights_hash(network)
     engine = cuda.build_cuda_engine(network, examples(gpu))
-    assert engine.name == "PyTorch, fp16, Triton kernels, CUDA graph"
+    assert engine.name == "PyTorch, fp16, Triton kernels" + ", CUDA graph" * (kind != "monai")
     windows = torch.randn(engine.batch_size + 3, 1, *tiny.PATCH, device=gpu)
     windows[1] = 0
     assert check_agreement(engine, cuda.PlainEngine(network, gpu), windows, "half").passed
@@ -46,15 +46,11 @@ def test_a_later_overflow_runs_again_in_fp32(gpu, caplog):
     assert "overflowed" in caplog.text
 
 
-def test_a_network_that_cannot_be_captured_runs_without_a_graph(gpu, caplog):
-    class Branching(nn.Module):
-        def forward(self, x):
-            return x if x.square().sum() > 0 else -x
-
-    with caplog.at_level(logging.WARNING):
-        assert cuda.build_cuda_engine(Branching(), examples(gpu)).name == "PyTorch, fp16"
-    assert torch.randn(3, device=gpu).isfinite().all()  # a failed capture can leave the random generator unusable
-    assert cuda.build_cuda_engine(pointwise(1), examples(gpu)).name.endswith("CUDA graph")
+def test_without_triton_the_layers_stay_plain(gpu, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "shared_networks.engines.cuda_layers", None)
+    engine = cuda.build_cuda_engine(tiny.lively(tiny.TINY["lhunet"]), examples(gpu))
+    assert engine.name == "PyTorch, fp16, CUDA graph"
+    assert "Not using fp16 with kernels" in caplog.text
 
 
 def test_the_batch_shrinks_to_fit_free_memory(gpu, monkeypatch):

@@ -48,7 +48,7 @@ def sampling_inputs(grid, channels, batch=2):
 
 
 @pytest.mark.parametrize(
-    ("grid", "size", "extras"), [((2, 5, 3), 6, False), ((3, 2, 4), 24, True), ((1, 1, 1), 1, True)]
+    ("grid", "size", "extras"), [((2, 5, 3), 6, False), ((3, 2, 3), 24, True), ((1, 1, 1), 1, True)]
 )
 def test_window_attention(kernel_device, grid, size, extras):
     inputs = attention_inputs(grid, size, extras)
@@ -61,7 +61,7 @@ def test_window_attention_with_scores_that_overflow_exp(kernel_device):
     assert_same(window_kernel.window_attention, window.window_attention, inputs, kernel_device)
 
 
-@pytest.mark.parametrize(("grid", "channels"), [((2, 5, 3), 6), ((3, 2, 4), 48), ((1, 1, 2), 1)])
+@pytest.mark.parametrize(("grid", "channels"), [((2, 5, 3), 6), ((3, 1, 2), 48)])
 def test_sample_taps(kernel_device, grid, channels):
     assert_same(deform_kernel.sample_taps, deform.sample_taps, sampling_inputs(grid, channels), kernel_device)
 

@@ -1,4 +1,4 @@
-"""The GPU's forms of layers against PyTorch's. Without a GPU, tests/ops/test_kernels.py runs these in the interpreter."""
+"""The GPU's layers against PyTorch's. Without a GPU, tests/ops/test_kernels.py runs these in the interpreter."""
 
 import random
 
@@ -84,8 +84,10 @@ def test_layers_with_no_exact_rewrite_are_kept(layer):
 
 @pytest.mark.parametrize("kind", tiny.TINY)
 def test_whole_networks_in_fp16(kernel_device, kind):
-    patch = (4, 8, 8) if kind == "lhunet" else (4, 8, 16)
-    plain = PlainEngine(tiny.lively(tiny.TINY[kind], patch_size=patch), kernel_device)
-    windows = seeded_windows((1, *patch), 2).to(kernel_device)
+    patch = (4, 8, 16)
+    network = tiny.lively(tiny.TINY[kind], patch_size=patch, **({"attention": "S"} if kind == "lhunet" else {}))
+    if kind == "lhunet":
+        network.encoder[-1][2] = nn.Identity()  # one hybrid block is enough, as the interpreter takes seconds for each
+    plain, windows = PlainEngine(network, kernel_device), seeded_windows((1, *patch), 2).to(kernel_device)
     engine = HalfEngine(plain, windows, 2, torch.float16, kernels=True, graph=False)
     assert check_agreement(engine, plain, windows, "half").error < 3e-3  # a lost branch would give more
