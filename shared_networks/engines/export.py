@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shared_networks.engines.agreement import check_agreement, seeded_windows
+from shared_networks.engines.copies import inference_copy
 from shared_networks.engines.cpu_engines import openvino
 from shared_networks.engines.cuda import PlainEngine
 from shared_networks.engines.half import to_half
@@ -23,12 +24,31 @@ from shared_networks.engines.trt_record import ONNX_FILE, PLAN_FILE, ExportRecor
 from shared_networks.errors import InputError
 from shared_networks.files import atomic, write_json
 from shared_networks.nets.arguments import check_choice, whole_numbers
+from shared_networks.nets.voxel_attention import PositionBias
 
 log = logging.getLogger(__name__)
 
 
+class _Table(nn.Module):
+    """Stands in for the last layer of a position bias's MLP, whose result depends on the weights alone."""
+
+    def __init__(self, bias: PositionBias) -> None:
+        super().__init__()
+        results: list[Tensor] = []
+        with bias.out.register_forward_hook(lambda _layer, _inputs, result: results.append(result)):
+            bias()
+        self.weight = nn.Parameter(results[0], requires_grad=False)
+
+    def forward(self, _: Tensor) -> Tensor:
+        return self.weight
+
+
 def onnx_graph(network: nn.Module, window_shape: Sequence[int]) -> onnx.ModelProto:
     """The fp32 graph, for any number of windows."""
+    network = inference_copy(network, torch.device("cpu"))
+    for module in list(network.modules()):
+        if isinstance(module, PositionBias):  # TensorRT would store its hidden layer: gigabytes, for FVFA
+            module.add_module("out", _Table(module))
     with TemporaryDirectory() as folder:
         export_onnx(network, window_shape, Path(folder) / "graph.onnx", dynamic_batch=True)
         return onnx.load(Path(folder) / "graph.onnx")

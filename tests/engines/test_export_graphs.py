@@ -77,6 +77,10 @@ def test_products_are_fp16_and_the_delicate_steps_fp32(graphs):
     assert {types[value.name] for value in (*graph.input, *graph.output)} == {TensorProto.FLOAT}
 
 
+def test_the_position_bias_is_exported_as_a_table(graphs):
+    assert not any(512 in tensor.dims for tensor in graphs["fp32"].graph.initializer)  # the width of FVFA's MLP
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_the_graph_of_monais_export_agrees_and_builds(network, rtx):
     graph = monai_graph(network, SHAPE)
