@@ -68,11 +68,11 @@ def gather_taps(x: Tensor, offsets: Tensor) -> Tensor:
     corners = [F.embedding(first + step, table) for step in corner_rows(x)]
     for axis in [2, 1, 0]:
         share = shares[axis].to(x.dtype).unsqueeze(-1)
-        corners = [_between(corners[low], corners[low + 1], share) for low in range(0, len(corners), 2)]
+        corners = [between(corners[low], corners[low + 1], share) for low in range(0, len(corners), 2)]
     return corners[0]
 
 
-def _between(low: Tensor, high: Tensor, share: Tensor) -> Tensor:
+def between(low: Tensor, high: Tensor, share: Tensor) -> Tensor:
     return low + (high - low) * share
 
 

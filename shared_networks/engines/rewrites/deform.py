@@ -1,7 +1,6 @@
 """The deformable convolution, with tables for all that depends only on the grid."""
 
 import math
-import os
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +9,10 @@ from torch import Tensor, nn
 from shared_networks.engines.rewrites.convolutions import Conv
 from shared_networks.engines.rewrites.target import Target, channels_first, constant, flat
 from shared_networks.ops import deform_bags
-from shared_networks.ops.deform import DeformConv3d, corner_rows, tap_positions
+from shared_networks.ops.deform import DeformConv3d, between, corner_rows, tap_positions
 
-CHUNK_VALUES = int(os.environ.get("CH", 1 << 21))  # sampled at a time, so that they stay in the processor's cache
+CHUNK_VALUES = 1 << 23  # gathered at a time, so that they stay near the processor's cache
+MAX_CHUNKS = 16
 
 
 class Deform(nn.Module):
@@ -30,58 +30,40 @@ class Deform(nn.Module):
 
 
 class GatheredDeform(nn.Module):
-    """For export. A row of the table holds two neighbours along x, so a tap takes four gathers.
+    """For export. Only displacements are floats, so bf16 never rounds a coordinate.
 
-    Only displacements are floats, so bf16 never rounds a coordinate.
+    A row of the table holds two neighbours along x. A tap takes four rows, and the final matrix product adds the halves.
     """
 
     def __init__(self, layer: DeformConv3d, grid: list[int], target: Target) -> None:
         super().__init__()
-        self.grid, self.width = grid, len(layer.weight)
+        self.grid, self.width, voxels = grid, len(layer.weight), math.prod(grid)
         by_axis = F.pad(torch.arange(81).view(27, 3).T.flatten(), (0, 15))  # spare outputs fill the last vector
         self.offsets = Conv(layer.offsets.weight[by_axis], layer.offsets.bias[by_axis], grid, target)
-        self.pack = int(os.environ.get("PK", 2))
-        self.weight = constant(flat(layer.weight, self.width, 27, 1, -1).expand(-1, -1, self.pack, -1).flatten(1))
+        self.weight = constant(flat(layer.weight, self.width, 27, 1, -1).expand(-1, -1, 2, -1).flatten(1))
         self.bias = layer.bias
         like = torch.empty(1, 1, *grid)
-        self.positions = nn.ParameterList(constant(p.int() + 2) for p in tap_positions(like))
-        steps = torch.tensor(corner_rows(like), dtype=torch.int32)
-        cells = math.prod(size + 4 for size in grid)
-        voxel = F.pad(torch.arange(math.prod(grid)).view(grid), [2] * 6, value=math.prod(grid)).flatten()
-        self.sources = constant(torch.stack([voxel.roll(-int(step)) for step in steps[: self.pack]], 1).int())
-        self.steps = [int(step) for step in steps[:: self.pack]]
-        self.chunk = max(1, CHUNK_VALUES // (27 * 8 * self.width))
-        self.chunk = math.ceil(
-            math.prod(grid) / min(int(os.environ.get("MC", 16)), math.ceil(math.prod(grid) / self.chunk))
-        )
+        self.positions = [position.int() + 2 for position in tap_positions(like)]
+        self.steps = corner_rows(like)[::2]
+        sources = F.pad(torch.arange(voxels).view(grid), [2] * 6, value=voxels).flatten()
+        self.sources = torch.stack([sources, sources.roll(-1)], 1).int()
+        chunks = min(MAX_CHUNKS, math.ceil(voxels * 27 * 8 * self.width / CHUNK_VALUES))
+        self.chunk_taps = 27 * math.ceil(voxels / chunks)
+        self.slope, self.start = map(constant, torch.tensor([[[-1.0], [1.0]], [[1.0], [0.0]]]))
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = F.pad(flat(x, -1, self.width), (0, 0, 0, 1))
-        table = F.embedding(self.sources, rows).reshape(-1, self.pack * self.width)
-        first, shares = None, []
-        for moves, positions, size in zip(flat(self.offsets(x), -1, 96).split(27, 1), self.positions, self.grid):
+        table = F.embedding(self.sources, F.pad(flat(x, -1, self.width), (0, 0, 0, 1))).reshape(-1, 2 * self.width)
+        cells, shares = [], []
+        by_axis = flat(self.offsets(x), -1, 96).split([27, 27, 27, 15], 1)[:3]
+        for moves, positions, size in zip(by_axis, self.positions, self.grid, strict=True):
             whole = moves.floor()
             shares.append((moves - whole).reshape(-1, 1, 1))
-            cell = (whole.int() + positions).clamp(0, size + 2)
-            first = cell if first is None else first * (size + 4) + cell
-        first = first.reshape(-1)
-        sign, base = torch.tensor([[-1.0], [1.0]]), torch.tensor([[1.0], [0.0]])
-        inner = shares.pop() * sign + base if self.pack > 1 else None
-        while inner is not None and 2 ** (3 - len(shares)) < self.pack:
-            inner = ((shares.pop() * sign + base) * inner.reshape(-1, 1, 2 ** (2 - len(shares)))).reshape(
-                -1, 2 ** (3 - len(shares)), 1
-            )
+            cells.append((whole.int() + positions).clamp(0, size + 2))
+        first = ((cells[0] * (self.grid[1] + 4) + cells[1]) * (self.grid[2] + 4) + cells[2]).reshape(-1)
+        shares[2] = self.start + self.slope * shares[2]
         parts = []
-        n = self.chunk * 27
-        for row, w, *ss in zip(
-            first.split(n), (inner if inner is not None else first).split(n), *(s.split(n) for s in shares)
-        ):
-            corners = [
-                F.embedding(row + step if step else row, table).reshape(-1, self.pack, self.width)
-                for step in self.steps
-            ]
-            for share in reversed(ss):
-                corners = [a + (b - a) * share for a, b in zip(corners[::2], corners[1::2])]
-            y = corners[0] * w if inner is not None else corners[0]
-            parts.append(F.linear(y.reshape(-1, 27 * self.pack * self.width), self.weight, self.bias))
+        for row, z, y, pair in zip(*(values.split(self.chunk_taps) for values in (first, *shares)), strict=True):
+            a, b, c, d = (F.embedding(row + step, table).reshape(-1, 2, self.width) for step in self.steps)
+            taps = between(between(a, b, y), between(c, d, y), z) * pair
+            parts.append(F.linear(taps.reshape(-1, 54 * self.width), self.weight, self.bias))
         return channels_first(torch.cat(parts), 1, *self.grid, self.width)

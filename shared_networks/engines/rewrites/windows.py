@@ -1,7 +1,6 @@
 """Window attention as dense attention within small tiles of voxels, whose keys are gathered once for a tile."""
 
 import math
-import os
 
 import torch
 import torch.nn.functional as F
@@ -18,81 +17,98 @@ def _places(*ranges: range) -> Tensor:
 
 
 class _Tiled(nn.Module):
-    """T tiles of Q voxels, each with the K keys that any of its windows reaches."""
+    """T tiles of Q voxels, each with the K keys that any of its windows reaches. Tokens are (N, C)."""
 
-    def __init__(self, attention: VoxelAttention | FullVoxelAttention) -> None:
+    def __init__(self, attention: VoxelAttention | FullVoxelAttention, largest_tile: tuple[int, int, int]) -> None:
         super().__init__()
         grid, (self.heads, _, self.features) = attention.grid, attention.query_embedding.shape
-        self.width = self.heads * self.features
-        tile = [math.gcd(size, int(most)) for size, most in zip(grid, os.environ.get("TL", "222"), strict=True)]
+        self.width, self.voxels = self.heads * self.features, math.prod(grid)
+        tile = list(map(math.gcd, grid, largest_tile))
         corners = _places(*(range(0, size, step) for size, step in zip(grid, tile, strict=True))).unsqueeze(1)
         asking, asked = _places(*map(range, tile)), _places(*(range(-1, step + 1) for step in tile))
         strides = torch.tensor([grid[1] * grid[2], grid[2], 1])
         self.tiles, self.queries, self.keys = len(corners), len(asking), len(asked)
         self.on_grid = ((corners + asked >= 0) & (corners + asked < torch.tensor(grid))).all(2)
-        self.query_rows = constant(((corners + asking) * strides).sum(2).flatten().int())
-        self.key_rows = constant((((corners + asked) * strides).sum(2) * self.on_grid).flatten().int())
-        self.untile = constant(self.query_rows.argsort().int())
+        self.query_voxels = ((corners + asking) * strides).sum(2).flatten().int()
+        self.key_voxels = (((corners + asked) * strides).sum(2) * self.on_grid).flatten().int()
+        self.untile = self.query_voxels.argsort().int()
         step = asked - asking.unsqueeze(1) + 1
         self.tap = torch.where(((step >= 0) & (step < 3)).all(2), (step * torch.tensor([9, 3, 1])).sum(2), 27)
-        self.bias = constant(self.by_key(attention.window.bias, HIDDEN).unsqueeze(0))
-        self.off_grid = constant((~self.on_grid * HIDDEN).view(self.tiles, 1, 1, -1))
         self.same_head = constant(torch.block_diag(*torch.ones(self.heads, self.features, self.features)))
-        self.query_embedding = constant(attention.query_embedding.flatten())
 
     def by_key(self, by_tap: Tensor, outside: float) -> Tensor:
         """(..., 27) to (..., Q, K)."""
         return F.pad(by_tap, (0, 1), value=outside)[..., self.tap]
 
+    def gathered(self, tokens: Tensor, voxels: Tensor) -> Tensor:
+        """(T, Q or K, h, d). Whole tokens are gathered, as OpenVINO is slow on shorter rows."""
+        return F.embedding(voxels, tokens).reshape(self.tiles, -1, self.heads, self.features)
+
     def unit(self, tokens: Tensor) -> Tensor:
         """Each head's part of each token, scaled to length 1."""
         return tokens / ((tokens * tokens) @ self.same_head).clamp_min(1e-24).sqrt()
 
-    def by_head(self, rows: Tensor, count: int) -> Tensor:
-        return rows.reshape(-1, count, self.heads, self.features).transpose(1, 2)
-
-    def near_scores(self, query: Tensor, k: Tensor) -> Tensor:
-        keys = F.embedding(self.key_rows, self.unit(k)).reshape(self.tiles, self.keys, self.heads, -1)
-        return self.by_head(query, self.queries) @ keys.permute(0, 2, 3, 1) + self.bias + self.off_grid
-
 
 class TiledWindow(_Tiled):
+    """VFA, in the order of axes for which OpenVINO has one fused attention kernel."""
+
     def __init__(self, attention: VoxelAttention) -> None:
-        super().__init__(attention)
-        self.scrambled = attention.scrambled
+        super().__init__(attention, (2, 2, 4))
         self.scale = constant(F.softplus(attention.temperature).flatten().repeat_interleave(self.features))
+        self.query_embedding = constant(attention.query_embedding.flatten())
+        self.bias = constant(self.by_key(attention.window.bias, HIDDEN).unsqueeze(0))
+        self.off_grid = constant((~self.on_grid * HIDDEN).view(self.tiles, 1, 1, -1))
+        self.scrambled = attention.scrambled
 
     def forward(self, tokens: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        query = F.embedding(self.query_rows, (self.unit(q) + self.query_embedding) * self.scale)
-        out = self.near_scores(query, k).softmax(3) @ self.by_head(F.embedding(self.key_rows, v), self.keys)
-        out = F.embedding(self.untile, out.transpose(1, 2).reshape(-1, self.width))
+        query = self.gathered((self.unit(q) + self.query_embedding) * self.scale, self.query_voxels)
+        keys, values = self.gathered(self.unit(k), self.key_voxels), self.gathered(v, self.key_voxels)
+        weights = (query.transpose(1, 2) @ keys.permute(0, 2, 3, 1) + self.bias + self.off_grid).softmax(3)
+        out = (weights @ values.transpose(1, 2)).transpose(1, 2)  # (T, Q, h, d)
+        out = F.embedding(self.untile, out.reshape(-1, self.width))
         if self.scrambled:
             return out.reshape(-1, self.heads, self.features).transpose(0, 1).reshape(-1, self.width)
         return out
 
 
 class TiledFullWindow(_Tiled):
+    """FVFA, with heads outermost so that the two kinds of score are never concatenated."""
+
     def __init__(self, attention: FullVoxelAttention) -> None:
-        super().__init__(attention)
-        voxels, self.cells, self.pooled = math.prod(attention.grid), attention.cells, attention.pooled
-        scale = attention.query_scale().expand(-1, voxels, 1)[:, self.query_rows]
-        self.scale = constant(scale.transpose(0, 1))  # (N, h, 1)
-        self.far_bias = constant(attention.position_bias()[:, self.query_rows].unsqueeze(0))
+        super().__init__(attention, (2, 2, 2))
+        self.cells, self.pooled = attention.cells, attention.pooled
+        self.ratio = attention.position_bias.ratio
+        self.cell_grid = [size // self.ratio for size in attention.grid]
+        self.query_embedding = constant(attention.query_embedding)
+        self.scale = constant(attention.query_scale().expand(-1, self.voxels, 1)[:, self.query_voxels])
+        self.bias = constant(self.by_key(attention.window.bias, HIDDEN).unsqueeze(1))
+        self.off_grid = constant((~self.on_grid * HIDDEN).unsqueeze(1))
+        self.far_bias = constant(attention.position_bias()[:, self.query_voxels])
         self.tap_tokens = constant(self.by_key(attention.tap_tokens, 0).transpose(1, 2))  # (h, Q, d, K)
-        self.tap_bias = constant(self.by_key(attention.tap_bias[:, 0], 0).unsqueeze(0))
-        # The positional term is added after the softmax, so taps off the grid must read zeros.
-        self.value_rows = constant(torch.where(self.on_grid.flatten(), self.key_rows, voxels))
+        self.tap_bias = constant(self.by_key(attention.tap_bias, 0))
+        self.value_voxels = torch.where(self.on_grid.flatten(), self.key_voxels, self.voxels)
+
+    def _pool(self, tokens: Tensor) -> Tensor:
+        (depth, height, width), ratio, layers = self.cell_grid, self.ratio, self.pooled
+        mixed = F.gelu(F.linear(tokens, layers.mix.weight.flatten(1), layers.mix.bias))
+        lines = mixed.reshape(depth, ratio, height, ratio, -1).mean((1, 3))
+        return layers.kv(layers.norm(lines.reshape(depth * height * width, ratio, -1).mean(1)))
 
     def forward(self, tokens: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        heads, tiles, queries = self.heads, self.tiles, self.queries
-        unit = F.embedding(self.query_rows, self.unit(q))
-        query = (unit + self.query_embedding).reshape(-1, heads, self.features) * self.scale
-        far_keys, far_values = self.pooled(tokens.unsqueeze(0)).reshape(self.cells, -1).split(self.width, 1)
-        far = self.by_head(query, tiles * queries) @ self.by_head(self.unit(far_keys), self.cells).transpose(2, 3)
-        far = (far + self.far_bias).reshape(heads, tiles, queries, -1).transpose(0, 1)
-        near, far = torch.cat([self.near_scores(query, k), far], 3).softmax(3).split([self.keys, self.cells], 3)
-        positional = unit.reshape(tiles, queries, heads, -1).permute(2, 1, 0, 3) @ self.tap_tokens
-        near = near + positional.permute(2, 0, 1, 3) + self.tap_bias
-        values = self.by_head(F.embedding(self.value_rows, F.pad(v, (0, 0, 0, 1))), self.keys)
-        out = near @ values + far @ self.by_head(far_values, self.cells)
-        return F.embedding(self.untile, out.transpose(1, 2).reshape(-1, self.width))
+        by_tile, by_voxel = (self.heads, self.tiles, self.queries, -1), (self.heads, self.voxels, -1)
+        unit = self.gathered(self.unit(q), self.query_voxels).permute(2, 0, 1, 3).reshape(by_voxel)
+        query = (unit + self.query_embedding) * self.scale
+        far_keys, far_values = self._pool(tokens).split(self.width, 1)
+        far = query @ self.unit(far_keys).reshape(self.cells, self.heads, -1).permute(1, 2, 0) + self.far_bias
+        keys = self.gathered(self.unit(k), self.key_voxels).permute(2, 0, 3, 1)
+        near = (query.reshape(by_tile) @ keys + self.bias + self.off_grid).reshape(by_voxel)
+        top = torch.maximum(near.amax(2, keepdim=True), far.amax(2, keepdim=True))
+        near, far = (near - top).exp(), (far - top).exp()
+        share = 1 / (near.sum(2, keepdim=True) + far.sum(2, keepdim=True))
+        positional = (unit.reshape(by_tile).transpose(1, 2) @ self.tap_tokens).transpose(1, 2)
+        weights = near.reshape(by_tile) * share.reshape(by_tile) + positional + self.tap_bias
+        far = far @ far_values.reshape(self.cells, self.heads, -1).transpose(0, 1) * share
+        # The positional term is added after the softmax, so taps off the grid must read a row of zeros.
+        values = self.gathered(F.pad(v, (0, 0, 0, 1)), self.value_voxels).permute(2, 0, 1, 3)
+        out = (weights @ values).reshape(by_voxel) + far
+        return F.embedding(self.untile, out.transpose(0, 1).reshape(-1, self.width))
