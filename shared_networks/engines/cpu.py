@@ -16,6 +16,7 @@ from shared_networks.files import text_key
 log = logging.getLogger(__name__)
 
 PLAIN = "plain PyTorch, fp32"
+MANY_WINDOWS = 16  # such work is likely to come again, and then the cache repays whatever it does not
 Engine = OpenVinoEngine | TorchEngine
 
 
@@ -27,12 +28,12 @@ class Wait:
     windows: float
 
     def repaid(self, windows: int, plain_seconds: float) -> bool:
-        return (windows - self.windows) * plain_seconds > self.seconds
+        return windows >= MANY_WINDOWS or (windows - self.windows) * plain_seconds > self.seconds
 
 
 # Fastest first, each with the work that repays building it, and loading it.
 KINDS: dict[type[Engine], tuple[Wait, Wait]] = {
-    OpenVinoEngine: (Wait(1.5, 8), Wait(1.0, 0.5)),
+    OpenVinoEngine: (Wait(4.0, 5), Wait(0.7, 0.3)),
     TorchEngine: (Wait(0.3, 3), Wait(0.1, 0.5)),
 }
 
@@ -139,7 +140,7 @@ class CpuEngine:
             log.warning("The cached %s engine cannot be used, and will be built again: %s", kind.title, error)
             entry.forget()
             return False
-        self.provisional = None if record.real_window else record
+        self.provisional, self.plain_seconds = None if record.real_window else record, record.plain_seconds
         log.info("Engine: %s, from the cache. It %s", self.name, record.agreement)
         return True
 

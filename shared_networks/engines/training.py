@@ -59,7 +59,7 @@ class _Conv(nn.Conv3d):
     def _by_fft(self, x: Tensor) -> Tensor:
         """A large depthwise kernel. Taps that would wrap around read the zeros that pad the grid."""
         grid, exact = x.shape[2:], self.weight.dtype
-        sizes = [next_fast_len(size + int(pad), real=True) for size, pad in zip(grid, self.padding, strict=True)]
+        sizes = [next_fast_len(size + int(self.padding[axis]), real=True) for axis, size in enumerate(grid)]
         response = torch.complex(self.weight, torch.zeros_like(self.weight))[:, 0]
         for axis, size in enumerate(sizes):
             taps = torch.arange(self.kernel_size[axis], dtype=exact) * self.dilation[axis] - int(self.padding[axis])

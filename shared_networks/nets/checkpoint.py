@@ -33,7 +33,7 @@ class _TensorsOnly(pickle.Unpickler):
             return OrderedDict
         # A pickle can set attributes on what it is given, so each of these is made afresh.
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda *parts: torch._utils._rebuild_tensor_v2(*parts[:4], False, OrderedDict())
+            return lambda *parts: torch._utils._rebuild_tensor(*parts[:4])
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda tensor, *_: tensor
         return type("Inert", (_Inert,), {})

@@ -28,11 +28,12 @@ def _lhunet(channels: int, classes: int, patch: Size, **changes: Any) -> Network
 
 
 def _unetrpp(dataset: str, attention: str, **changes: Any) -> Network:
-    channels, classes, patch, usual = {
+    datasets: dict[str, tuple[int, int, Size, dict[str, Any]]] = {
         "synapse": (1, 14, (64, 128, 128), {"patch_embedding": [2, 4, 4], "attention_dropout": 0.15}),
         "acdc": (1, 4, (16, 160, 160), {"patch_embedding": [1, 4, 4], "res_blocks": 2}),
         "msd_brain": (4, 4, (128, 128, 128), {"patch_embedding": [4, 4, 4]}),
-    }[dataset]
+    }
+    channels, classes, patch, usual = datasets[dataset]
     return network("UNETRPP", channels, classes, patch, attention=attention, head_layout="authors", **usual, **changes)
 
 

@@ -1,15 +1,17 @@
 """The convolutional blocks, with their batch norms folded away and every step kept channels-last."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from shared_networks.engines.rewrites.convolutions import Conv
-from shared_networks.engines.rewrites.target import Target, constant, flat, channels_first
-from shared_networks.nets.blocks import LEAK, Join, Refine, ResBlock
+from shared_networks.engines.rewrites.target import Target, channels_first, constant, flat
+from shared_networks.nets.blocks import LEAK, Join, ResBlock
 
 
-def _folded(layers: nn.Sequential, grid: list[int], target: Target, leak: float | None) -> Conv:
+def _folded(layers: Any, grid: list[int], target: Target, leak: float | None) -> Conv:
     conv, norm = layers
     weight, bias = fuse_conv_bn_weights(
         conv.weight, None, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
@@ -29,7 +31,7 @@ class FoldedRes(nn.Module):
 
 
 class FoldedRefine(nn.Module):
-    def __init__(self, block: Refine, grid: list[int], target: Target) -> None:
+    def __init__(self, block: Any, grid: list[int], target: Target) -> None:
         super().__init__()
         self.res = nn.Sequential(*(FoldedRes(res, grid, target) for res in block.res))
         self.mix = Conv(block.mix.weight, block.mix.bias, grid, target)
@@ -52,7 +54,7 @@ class FoldedJoin(nn.Module):
 class Stem(nn.Module):
     """LHU-Net's Init block. Its norm comes last, and cannot join the next convolution, which pads with zeros."""
 
-    def __init__(self, stem: nn.Sequential, grid: list[int], target: Target) -> None:
+    def __init__(self, stem: Any, grid: list[int], target: Target) -> None:
         super().__init__()
         conv, activation, norm = stem
         self.grid = grid

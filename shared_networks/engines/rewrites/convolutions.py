@@ -19,15 +19,21 @@ def fold_weight(weight: Tensor, fold: int, in_fold: int = 1) -> Tensor:
     return wide.unflatten(-1, (-1, in_fold)).movedim(-1, 1).flatten(1, 2)
 
 
-def _best_fold(out_channels: int, taps: int, width: int, lanes: int) -> tuple[int, float]:
+def _best_fold(weight: Tensor, width: int, target: Target) -> tuple[int, float]:
     """The fold with the fewest multiplies, idle lanes included; and that count, for a voxel, row and input channel."""
+    out_channels, in_channels, _, _, taps = weight.shape
+    lanes = target.lanes
+    # What storing part of a vector costs, in taps: AVX2 is slow at it, and a 1³ convolution does little but store.
+    ragged_cost = 16 if taps == 1 else 2 if lanes == 8 else 0
 
     def cost(fold: int) -> float:
-        vectors = math.ceil(fold * out_channels / lanes)
-        ragged = fold * out_channels % lanes > 0  # storing part of a vector is slow
-        return lanes * ((vectors + 0.2) * (taps + fold - 1) + ragged * (2 if taps > 1 else 16)) / fold
+        vectors, ragged = math.ceil(fold * out_channels / lanes), fold * out_channels % lanes > 0
+        return lanes * ((vectors + 0.2) * (taps + fold - 1) + ragged * ragged_cost) / fold
 
-    fold = min((fold for fold in (1, 2, 4, 8) if width % fold == 0), key=cost)
+    folds = [fold for fold in (1, 2, 4, 8) if width % fold == 0]
+    if target.bf16 and in_channels == 1:  # bf16 instructions take input channels in pairs
+        folds = folds[1:] or folds
+    fold = min(folds, key=cost)
     return fold, cost(fold)
 
 
@@ -40,7 +46,7 @@ class Conv(nn.Module):
         super().__init__()
         self.grid, self.leak, self.graph = grid, leak, target.graph
         self.out_channels, self.in_channels, *kernel = weight.shape
-        self.fold, row_cost = _best_fold(self.out_channels, kernel[2], grid[2], target.lanes)
+        self.fold, row_cost = _best_fold(weight, grid[2], target)
         # Folding the input too lengthens the inner loop. It adds zero taps unless the kernel's reach divides evenly.
         self.in_fold = (
             self.fold

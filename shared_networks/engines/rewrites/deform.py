@@ -32,13 +32,14 @@ class Deform(nn.Module):
 class GatheredDeform(nn.Module):
     """For export. Only displacements are floats, so bf16 never rounds a coordinate.
 
-    A row of the table holds two neighbours along x. A tap takes four rows, and the final matrix product adds the halves.
+    A row of the table holds two neighbours along x. A tap takes four rows, and the last product adds the halves.
     """
 
     def __init__(self, layer: DeformConv3d, grid: list[int], target: Target) -> None:
         super().__init__()
         self.grid, self.width, voxels = grid, len(layer.weight), math.prod(grid)
         by_axis = F.pad(torch.arange(81).view(27, 3).T.flatten(), (0, 15))  # spare outputs fill the last vector
+        assert layer.offsets.bias is not None
         self.offsets = Conv(layer.offsets.weight[by_axis], layer.offsets.bias[by_axis], grid, target)
         self.weight = constant(flat(layer.weight, self.width, 27, 1, -1).expand(-1, -1, 2, -1).flatten(1))
         self.bias = layer.bias

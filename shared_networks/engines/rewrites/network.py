@@ -1,5 +1,7 @@
 """Swaps a network's layers for their rewrites."""
 
+from typing import Any, cast
+
 import torch
 from torch import nn
 
@@ -30,16 +32,15 @@ def rewrite(module: nn.Module, target: Target) -> nn.Module:
     return twin.eval()
 
 
-def _input_grids(network: LHUNet | UNETRPP) -> dict[str, list[int]]:
+def _input_grids(network: Any) -> dict[str, list[int]]:
     """The grid that each of the network's parts is given."""
     patch = grid = network.window_shape[1:]
     grids = {"image_skip": patch, "classifier": patch}
     for index, level in enumerate(network.encoder):
         for place, part in enumerate(level):
             grids[f"encoder.{index}.{place}"] = grid
-            if isinstance(part, nn.MaxPool3d | nn.Conv3d):
-                grid = [size // step for size, step in zip(grid, part.stride, strict=True)]
-    ups = {f"decoder.{index}": level for index, level in enumerate(network.decoder)}
+            grid = [size // step for size, step in zip(grid, getattr(part, "stride", (1, 1, 1)), strict=True)]
+    ups: dict[str, Any] = {f"decoder.{index}": level for index, level in enumerate(network.decoder)}
     if isinstance(network, UNETRPP):
         ups["out"] = network.out
     else:
@@ -56,7 +57,7 @@ def _rewritten(part: nn.Module, grid: list[int], target: Target) -> nn.Module:
     if isinstance(part, Join):
         return FoldedJoin(part, grid, target)
     if isinstance(part, nn.MaxPool3d):
-        return Pool(part.stride, grid)
+        return Pool(cast(tuple[int, ...], part.stride), grid)
     if isinstance(part, Refine):
         return FoldedRefine(part, grid, target)
     if isinstance(part, DeformConv3d):
@@ -64,8 +65,7 @@ def _rewritten(part: nn.Module, grid: list[int], target: Target) -> nn.Module:
     if isinstance(part, SelfAttention):
         return TokenAttention(part, grid)
     if isinstance(part, PairedBlock):
-        part.refine = _rewritten(part.refine, grid, target)
-        return TokenBlock(part, grid)
+        return TokenBlock(part, grid, target)
     if isinstance(part, nn.ConvTranspose3d) and (part.out_channels < 16 or part.kernel_size == part.stride):
         return Upsample(part, grid, target)
     if isinstance(part, nn.Conv3d) and part.groups == 1 and part.stride == (1, 1, 1):

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shared_networks.engines.rewrites.attention import ChannelMixing, Projected, inverse_lengths
-from shared_networks.engines.rewrites.target import channels_first, constant, flat
+from shared_networks.engines.rewrites.blocks import FoldedRefine
+from shared_networks.engines.rewrites.target import Target, channels_first, constant, flat
 from shared_networks.engines.rewrites.windows import TiledFullWindow, TiledWindow
 from shared_networks.nets.attention import ChannelAttention, ProjectedAttention
 from shared_networks.nets.hybrid import SelfAttention
@@ -41,11 +42,11 @@ class TokenAttention(nn.Module):
 class TokenBlock(nn.Module):
     """The channel branch, from its values to its share of the residual, is one (C, C) matrix."""
 
-    def __init__(self, block: PairedBlock, grid: list[int]) -> None:
+    def __init__(self, block: PairedBlock, grid: list[int], target: Target) -> None:
         super().__init__()
         self.grid, self.width = grid, len(block.scale)
         self.position = None if block.position is None else constant(block.position[0])
-        self.norm, self.refine = block.norm, block.refine
+        self.norm, self.refine = block.norm, FoldedRefine(block.refine, grid, target)
         self.q, self.k, channel_values, self.v = map(constant, block.qkvv.weight.chunk(4))
         self.channel_values = constant(channel_values.T)
         self.identity = constant(torch.eye(self.width))
