@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 MAX_BYTES = 2 << 30
 MAX_ENTRIES = 200
 STALE_SECONDS = 24 * 3600
+CODE = ("ops/*", "nets/*", "engines/rewrites/*", "engines/cpu*", "engines/onnx_export", "engines/agreement")
 
 
 class Record(BaseModel):
@@ -40,7 +41,7 @@ class Record(BaseModel):
 def module_key(module: nn.Module) -> str:
     """Changes with the weights, the architecture, and the code that computes or rewrites it."""
     package = Path(__file__).parents[1]
-    sources = {*package.glob("engines/**/*.py"), *package.glob("ops/*.py"), *package.glob("nets/*.py")}
+    sources = {source for pattern in CODE for source in package.glob(f"{pattern}.py")}
     for kind in {type(layer) for layer in module.modules()}:
         with suppress(TypeError, OSError):  # a class typed into a console has no file
             sources.add(Path(inspect.getfile(kind)))

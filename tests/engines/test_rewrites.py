@@ -11,7 +11,9 @@ from shared_networks.engines.onnx_export import export_onnx
 from shared_networks.engines.rewrites import convolutions, deform, winograd
 from shared_networks.engines.rewrites.convolutions import Conv, Upsample
 from shared_networks.engines.rewrites.network import rewrite
+from shared_networks.engines.rewrites.norms import NormedRes
 from shared_networks.engines.rewrites.target import Target
+from shared_networks.nets.blocks import ResBlock
 from shared_networks.ops.deform import DeformConv3d
 from tests.tiny import PATCH, TINY, lively
 
@@ -101,3 +103,11 @@ def test_the_plain_export_takes_any_batch_and_suits_tensorrt(kind, tmp_path):
     graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
     assert "GridSample" not in {node.op_type for node in graph.node}
     assert 5 <= max(len(value.type.tensor_type.shape.dim) for value in graph.value_info) <= 8
+
+
+def test_openvino_normalises_a_large_window_of_mostly_air():
+    block, grid = ResBlock(1, 4, norm=nn.InstanceNorm3d), [32, 128, 128]
+    x = torch.full((1, 1, *grid), -2.3)
+    x[..., :9, :9, :9] = torch.randn(9, 9, 9)
+    engine = OpenVinoEngine.build(NormedRes(block, grid, Target(True)), (1, *grid), bf16=False)
+    assert error(engine(x), block(x)) < 1e-4

@@ -53,19 +53,31 @@ class Conv(nn.Module):
             if kernel[2] == 1 or (self.in_channels < 4 and kernel[2] == 3)
             else math.gcd(self.fold, kernel[2] // 2)
         )
-        self.padding = (kernel[0] // 2, kernel[1] // 2, -(-(kernel[2] // 2) // self.in_fold))
-        weight = fold_weight(weight, self.fold, self.in_fold)
+        self.padding = [kernel[0] // 2, kernel[1] // 2, -(-(kernel[2] // 2) // self.in_fold)]
+        self.end_padding = [0] * 6
+        weight = self._trimmed(self._trimmed(fold_weight(weight, self.fold, self.in_fold), 2), 1)
         self.bias = None if bias is None else constant(bias.repeat(self.fold))
 
         channels = self.in_channels + self.out_channels
-        saved = winograd.saving(grid[0], kernel[0], row_cost * kernel[1] * self.in_channels, channels)
+        saved = winograd.saving(grid[0], kernel[0], row_cost * weight.shape[3] * self.in_channels, channels)
         self.winograd: winograd.Winograd | None = None
         # bf16 would round Winograd's products before they cancel.
         if target.graph and not target.bf16 and saved > 1500 and saved * math.prod(grid) > WORTH_MORE_NODES:
             self.winograd = winograd.Winograd(grid[0], kernel[0], grid[1] * grid[2] * self.in_channels)
             self.kernels = nn.ParameterList(map(constant, self.winograd.kernels(weight)))
         else:
-            self.weight = nn.Parameter(weight.contiguous(memory_format=torch.channels_last_3d), False)
+            self.weight = nn.Parameter(self._trimmed(weight, 0).contiguous(memory_format=torch.channels_last_3d), False)
+
+    def _trimmed(self, weight: Tensor, axis: int) -> Tensor:
+        """Without a first tap that is all zeros, as an `Upsample` may have. The padding becomes one-sided."""
+        if not self.padding[axis] or weight.select(2 + axis, 0).any():
+            return weight
+        self.padding[axis] -= 1
+        self.end_padding[5 - 2 * axis] = 1
+        return weight.narrow(2 + axis, 1, weight.shape[2 + axis] - 1)
+
+    def _padded(self, x: Tensor) -> Tensor:
+        return F.pad(x, self.end_padding[: 2 * x.ndim - 4]) if any(self.end_padding) else x
 
     def forward(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
         if self.winograd:
@@ -74,7 +86,7 @@ class Conv(nn.Module):
             return channels_first(y, 1, *self.grid, self.out_channels)
         if self.in_fold > 1 or not self.graph:
             x = self._folded(x, self.in_fold)
-        stride = (1, 1, self.fold // self.in_fold)
+        x, stride = self._padded(x), (1, 1, self.fold // self.in_fold)
         if self.graph or not torch.backends.mkldnn.is_available():
             y = F.conv3d(x, self.weight, self.bias, stride, self.padding)
         else:  # for one narrow window, PyTorch would choose its slow fallback
@@ -98,7 +110,7 @@ class Conv(nn.Module):
         depth, height, width = self.grid
         products: list[Tensor] = []
         for part, kernel in zip(transforms.spread(flat(x, depth, -1)), self.kernels, strict=True):
-            planes = channels_first(part, transforms.tiles, height, width // self.in_fold, -1)
+            planes = self._padded(channels_first(part, transforms.tiles, height, width // self.in_fold, -1))
             bias = None if products else self.bias
             products.append(F.conv2d(planes, kernel, bias, (1, self.fold // self.in_fold), self.padding[1:]))
         return transforms.collect(products)

@@ -9,6 +9,7 @@ from shared_networks.engines.copies import inference_copy
 from shared_networks.engines.rewrites.blocks import FoldedJoin, FoldedRefine, FoldedRes, Pool, Stem
 from shared_networks.engines.rewrites.convolutions import Conv, Upsample
 from shared_networks.engines.rewrites.deform import Deform, GatheredDeform
+from shared_networks.engines.rewrites.norms import GroupNorm, LastStage, NormedRes
 from shared_networks.engines.rewrites.stages import TokenAttention, TokenBlock
 from shared_networks.engines.rewrites.target import Target
 from shared_networks.nets.blocks import Join, Refine, ResBlock
@@ -29,6 +30,8 @@ def rewrite(module: nn.Module, target: Target) -> nn.Module:
                 network.set_submodule(name, _rewritten(network.get_submodule(name), grid, target))
         if isinstance(network, LHUNet):
             network.set_submodule("stem", Stem(network.stem, network.window_shape[1:], target))
+        elif isinstance(network, UNETRPP):
+            network.set_submodule("out", LastStage(network.out.up, network.out.blocks, network.window_shape[1:]))
     return twin.eval()
 
 
@@ -52,8 +55,10 @@ def _input_grids(network: Any) -> dict[str, list[int]]:
 
 
 def _rewritten(part: nn.Module, grid: list[int], target: Target) -> nn.Module:
-    if isinstance(part, ResBlock) and isinstance(part.first[1], nn.BatchNorm3d):
-        return FoldedRes(part, grid, target)
+    if isinstance(part, ResBlock):
+        return (FoldedRes if isinstance(part.first[1], nn.BatchNorm3d) else NormedRes)(part, grid, target)
+    if isinstance(part, nn.GroupNorm):
+        return GroupNorm(part, grid)
     if isinstance(part, Join):
         return FoldedJoin(part, grid, target)
     if isinstance(part, nn.MaxPool3d):
