@@ -4,18 +4,38 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shared_networks.inference.segmenter import Segmenter
+    from shared_networks.bundling.segmenter import Segmenter
+    from shared_networks.errors import InputError
     from shared_networks.nets.lhunet import LHUNet
     from shared_networks.nets.unetrpp import UNETRPP
 
 __version__ = "0.1.0"
-__all__ = ["UNETRPP", "LHUNet", "Segmenter"]
+__all__ = ["UNETRPP", "InputError", "LHUNet", "Segmenter"]
 
-# Imported on first use: torch and MONAI take seconds to load, and scoring needs neither.
-_HOMES = {"LHUNet": "nets.lhunet", "UNETRPP": "nets.unetrpp", "Segmenter": "inference.segmenter"}
+# Saved bundles name these as `shared_networks.NAME`, so the names stay when their modules move.
+# Each is imported on first use: torch and MONAI take seconds to load, and scoring needs neither.
+_EXPORTS = {
+    "errors": ["InputError"],
+    "recipe": ["Task", "Profile", "Split", "Training"],
+    "nets.lhunet": ["LHUNet"],
+    "nets.unetrpp": ["UNETRPP"],
+    "inference.weights": ["load_weights"],
+    "inference.transforms": ["ReadScand", "PrepareScand", "RestoreMaskd", "SaveMaskd"],
+    "inference.inferer": ["StreamingInferer"],
+    "inference.outputs": ["Outputs"],
+    "inference.folder": ["FolderEvaluator", "list_scans"],
+    "training.cases": ["LabelledData", "ReadCased"],
+    "training.cache": ["CachedCases"],
+    "training.trainer": ["Trainer"],
+    "training.validation": ["Validator"],
+    "training.scoring": ["Scorer", "load_fold_weights"],
+    "bundling.card": ["CardWriter"],
+    "bundling.segmenter": ["Segmenter"],
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -29,8 +29,12 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))  # a file's name need not be UTF-8
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_bytes(content)
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -39,7 +43,7 @@ def write_json(path: Path, content: Any) -> None:
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    with atomic(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
+    with atomic(path) as scratch, scratch.open("w", newline="", encoding="utf-8", errors="replace") as file:
         writer = csv.writer(file)
         for row in (columns, *rows):
             writer.writerow(f"'{cell}" if _is_formula(cell) else cell for cell in row)
@@ -52,6 +56,12 @@ def _is_formula(cell: Any) -> bool:
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def content_key(paths: Iterable[Path]) -> str:
+    """Changes when the bytes of these files, or of the files in these folders, do."""
+    files = (file for path in paths for file in (sorted(path.rglob("*")) if path.is_dir() else [path]))
+    return text_key([file_sha256(file) for file in files if file.is_file()])
 
 
 def text_key(*parts: Any) -> str:

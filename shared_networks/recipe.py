@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
+from shared_networks.values import checked, escaped, unescaped
+
 Size = tuple[PositiveInt, PositiveInt, PositiveInt]
 Millimetres = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -15,7 +17,15 @@ class Facts(BaseModel):
 
     def but(self, **changes: Any) -> Self:
         """A checked copy with some fields changed."""
-        return type(self)(**{**dict(self), **changes})
+        return checked(type(self).__name__.lower(), {**dict(self), **changes}, type(self))
+
+    def to_config(self) -> dict[str, Any]:
+        target = f"shared_networks.{type(self).__name__}.from_config"
+        return {"_target_": target, **escaped(self.model_dump(mode="json"))}
+
+    @classmethod
+    def from_config(cls, **fields: Any) -> Self:
+        return checked(cls.__name__.lower(), unescaped(fields), cls)
 
 
 class Structure(Facts):
@@ -51,7 +61,8 @@ class Task(Facts):
     axes: str = "SAR"  # the body direction toward which each network axis runs
     slices_first: bool = False  # a thick-slice scan's slice axis becomes z, whichever body axis is nearest
     spacing_mm: Millimetres  # also assumed for files that hold no geometry
-    resample: Literal["linear", "cubic", "never"] = "linear"
+    # `cubic` takes the nearest of thick slices. `in_plane` is linear, but keeps slices that are about as thick.
+    resample: Literal["linear", "cubic", "in_plane", "never"] = "linear"
     crop_to_nonzero: bool = False
     intensity: Intensity = Intensity()
 
@@ -71,6 +82,10 @@ class Task(Facts):
     @property
     def label_names(self) -> dict[int, str]:
         return {structure.value: structure.name for structure in self.structures}
+
+    def meaning(self) -> dict[str, Any]:
+        """The facts that weights depend on. Regions only concern scoring."""
+        return self.model_dump(mode="json", exclude={"regions"})
 
 
 class Profile(Facts):
@@ -105,7 +120,7 @@ class Split(Facts):
     """
 
     by: Literal["shuffle", "number", "rank"] = "shuffle"
-    count: int = Field(5, ge=2)
+    count: int = Field(default=5, ge=2)
     folds: tuple[Fold, ...] = ()
     numbers_per_patient: PositiveInt = 1  # with 2, cases 2k - 1 and 2k are one person
 
@@ -174,9 +189,13 @@ class Training(Facts):
     mixed_precision: bool = True
     keep: Literal["last", "best_dice", "lowest_loss"] = "best_dice"  # judged on validation cases, never on test cases
 
+    @property
+    def mirror_axes(self) -> Axes:
+        return tuple(axis for step in self.augmentation if step.kind == "mirror" for axis in step.axes)
+
 
 class Inference(Facts):
-    overlap: float = Field(0.5, ge=0, lt=1)
+    overlap: float = Field(default=0.5, ge=0, lt=1)
     blend: Literal["logits", "probabilities"] = "logits"
     mirror_axes: Axes = ()
     largest_component: bool = False

@@ -1,0 +1,94 @@
+"""A bundle as the archive that `monai.bundle download` takes, and back."""
+
+import re
+import shutil
+import tempfile
+import urllib.error
+import urllib.parse
+import urllib.request
+import zipfile
+from pathlib import Path
+
+from shared_networks.bundling.workflow import Configs, read_config
+from shared_networks.errors import InputError
+from shared_networks.files import SCRATCH_PREFIX, atomic, cache_dir, file_sha256, write_text
+
+MAX_BUNDLE_BYTES = 4 * 2**30  # packed, and unpacked
+_PACKAGE = Path(__file__).parents[1]
+# Named one by one, so that no run, mask or export gets in.
+_PACKED = ("configs/*.json", "configs/logging.conf", "docs/README.md", "docs/overlay.png", "LICENSE")
+_PACKED += ("models/model.pt", "models/training.json")  # type: ignore[assignment]
+_SOURCES = (".py", ".html", ".css", ".js", ".json")
+
+
+def pack(root: Path, out: Path) -> Path:
+    """Write `<name>_v<version>.zip` and its `.sha256` into `out`. The same bundle always gives the same bytes."""
+    metadata = read_config(root / "configs/metadata.json")
+    name, version = metadata["name"], metadata["version"]
+    if not re.fullmatch(r"\w[\w.-]*", f"{name}.{version}") or "_v" in name:
+        raise InputError(
+            f"{root}/configs/metadata.json: an archive cannot be named {name}_v{version}. Keep the name and version to "
+            "letters, digits, dots, dashes and underscores, and keep _v out of the name."
+        )
+    if (root / "models/model.pt").exists():
+        Configs(root, ["inference.json"], {})["network"]  # weights that would be refused are not published
+    members = {path.relative_to(root): path for pattern in _PACKED for path in root.glob(pattern)}
+    members |= {
+        path.relative_to(_PACKAGE.parent): path
+        for path in _PACKAGE.rglob("*")
+        if path.suffix in _SOURCES and path.relative_to(_PACKAGE).parts[0] != "bundles"
+    }
+    for member, path in members.items():
+        if member.parts[0] == "configs" and path.suffix == ".json" and read_config(path).get("dataset_dir"):
+            raise InputError(f"{path} names a dataset_dir, which may tell of patients. Set it to null, and pack again.")
+    archive = out / f"{name}_v{version}.zip"
+    with atomic(archive) as scratch, zipfile.ZipFile(scratch, "w") as zipped:
+        for member, path in sorted(members.items()):
+            entry = zipfile.ZipInfo(f"{name}/{member.as_posix()}")
+            entry.external_attr = 0o100644 << 16
+            zipped.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
+    write_text(out / f"{archive.name}.sha256", f"{file_sha256(archive)}  {archive.name}\n")
+    return archive
+
+
+def fetch(url: str) -> Path:
+    """The folder of the archive at `url`, checked against `#sha256=...` or else the `.sha256` file beside it."""
+    url, _, fragment = url.partition("#sha256=")
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=cache_dir("bundles")) as folder:
+        scratch, parts = Path(folder), urllib.parse.urlsplit(url)
+        if not fragment:
+            sums = parts._replace(path=f"{parts.path}.sha256").geturl()
+            fragment = _download(sums, scratch / "sum", 4096).read_text(errors="replace")[:64]
+        if not re.fullmatch("[0-9a-f]{64}", expected := fragment.lower()):
+            raise InputError(f"{url}: its checksum is not a SHA-256. Ask its publisher for the .sha256 file.")
+        home = cache_dir("bundles") / expected
+        if not home.exists():
+            archive = _download(url, scratch / "bundle.zip", MAX_BUNDLE_BYTES)
+            if file_sha256(archive) != expected:
+                raise InputError(f"{url} does not match its checksum, so it is damaged or was changed. Fetch it again.")
+            _unpack(archive, scratch / "unpacked", url)
+            shutil.move(scratch / "unpacked", home)
+    return next(home.glob("*/configs")).parent
+
+
+def _download(url: str, path: Path, limit: int) -> Path:
+    try:
+        with urllib.request.urlopen(url, timeout=60) as response, path.open("wb") as file:
+            while chunk := response.read(2**20):
+                if file.tell() + file.write(chunk) > limit:
+                    raise InputError(f"{url} is past the limit of {limit:,} bytes. Check the address.")
+    except urllib.error.URLError as error:
+        raise InputError(f"{url} cannot be fetched: {error.reason}. An archive needs its .sha256 beside it.") from None
+    return path
+
+
+def _unpack(archive: Path, folder: Path, url: str) -> None:
+    try:
+        with zipfile.ZipFile(archive) as zipped:
+            if sum(entry.file_size for entry in zipped.infolist()) > MAX_BUNDLE_BYTES:
+                raise InputError(f"{url} unpacks past the limit of {MAX_BUNDLE_BYTES:,} bytes. Check the address.")
+            zipped.extractall(folder)
+    except zipfile.BadZipFile as error:
+        raise InputError(f"{url} is not a whole zip archive: {error}. Fetch it again.") from None
+    if len(list(folder.glob("*/configs"))) != 1:
+        raise InputError(f"{url} does not hold one bundle. Make archives with `leanseg pack`.")

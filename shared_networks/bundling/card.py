@@ -1,0 +1,122 @@
+"""The model card. Its section on weights quotes `models/training.json`, and is rewritten when the weights change."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from shared_networks.files import file_sha256, write_text
+from shared_networks.inference.weights import MODEL
+from shared_networks.recipe import Recipe
+from shared_networks.training.run_folder import FACTS
+
+CARD = Path("docs/README.md")
+OVERLAY = Path("docs/overlay.png")
+_WEIGHTS = re.compile(r"(?ms)^## Weights\n.*?(?=^## )")
+
+
+def card_of(recipe: Recipe, bundle_root: Path) -> str:
+    task, credits, paper = recipe.task, recipe.credits, recipe.paper
+    spacing = "×".join(f"{mm:g}" for mm in task.spacing_mm)
+    lines = [
+        f"# {_text(recipe.name)}\n",
+        f"{_text(recipe.description)} **This is not a medical device.**\n",
+        *(["![A held-out scan with this bundle's mask](overlay.png)\n"] if (bundle_root / OVERLAY).exists() else []),
+        "```sh\nleanseg segment BUNDLE SCANS OUT",
+        "python -m monai.bundle run --config_file BUNDLE/configs/inference.json --bundle_root BUNDLE \\",
+        "    --dataset_dir SCANS --output_dir OUT\n```\n",
+        "| | |\n|---|---|",
+        f"| Input | {task.modality}: {_text(', '.join(task.channels))} |",
+        f"| Labels | {_text(', '.join(f'{value} {name}' for value, name in task.label_names.items()))} |",
+        f"| Network | {_text(recipe.network.target.rpartition('.')[2])}, on patches of "
+        f"{'×'.join(map(str, recipe.network.patch_size))} voxels of {spacing} mm, toward {task.axes} |\n",
+        _weights_section(bundle_root),
+        "## Data\n",
+        " ".join(f"{_text(part).rstrip('.')}." for part in (credits.dataset, credits.source) if part),
+        f"Terms of the data, and of weights trained on it: {_text(credits.terms) or 'not stated'}.\n",
+    ]
+    if paper:
+        dice = f", and a mean Dice of {paper.dice:g}" if paper.dice else ""
+        lines += [
+            "## The paper\n",
+            f"*{paper.title}*. The authors report {paper.parameters_m:g} M parameters, {paper.macs_g:g} G "
+            f"multiply-accumulates a patch{dice}. `train.json` follows their recipe, and `evaluate.json` with "
+            f"`--protocol {paper.protocol}` their scoring.\n",
+            *(["Departures:\n", *(f"- {departure}" for departure in paper.departures), ""] if paper.departures else []),
+            *([f"The authors' weights cannot be imported. {paper.import_problem}\n"] if paper.import_problem else []),
+        ]
+    limits = [
+        *credits.limits,
+        "Other scanners, protocols and patients than the dataset's are untested. Look at every mask.",
+    ]
+    return "\n".join([*lines, "## Limits\n", *(f"- {_text(limit)}" for limit in limits), ""])
+
+
+def refresh_card(bundle_root: Path) -> None:
+    if (card := bundle_root / CARD).exists():
+        write_text(card, _WEIGHTS.sub(lambda _: _weights_section(bundle_root) + "\n", card.read_text(encoding="utf-8")))
+
+
+class CardWriter:
+    """A training handler that brings the card up to date when the run ends."""
+
+    def __init__(self, bundle_root: Path | str) -> None:
+        self.bundle_root = Path(bundle_root)
+
+    def attach(self, engine: Any) -> None:
+        from ignite.engine import Events
+
+        engine.add_event_handler(Events.COMPLETED, lambda: refresh_card(self.bundle_root))
+
+
+def _weights_section(root: Path) -> str:
+    facts = json.loads((root / FACTS).read_bytes()) if (root / FACTS).exists() else {}
+    if not (root / MODEL).exists():
+        body = (
+            "This bundle has **no weights**, and refuses to segment. Train it with `leanseg train BUNDLE DATA`, or, for "
+            "a paper's bundle, take the authors' checkpoint with `leanseg import-weights CHECKPOINT BUNDLE`."
+        )
+    elif facts.get("weights_sha256") != file_sha256(root / MODEL):
+        body = "`models/model.pt` was not made by this bundle's training or import, so nothing is known about it."
+    elif "imported_sha256" in facts:
+        body = f"Imported from the authors' checkpoint (SHA-256 `{facts['imported_sha256']}`), under its own terms."
+    else:
+        body = _trained(facts, root)
+    return f"## Weights\n\n{body}\n"
+
+
+def _trained(facts: dict[str, Any], root: Path) -> str:
+    training, scores, cases = facts["training"], facts["validation"], facts["cases"]
+    options = facts["budget"] | {name: facts[name] for name in ("fold", "seed") if facts[name]}
+    configs = [path.name for path in sorted(root.glob("configs/*.json")) if _sets_recipe(path, training)]
+    overlay = "" if "train.json" in configs or not configs else f" --overlay {configs[0]}"
+    command = f"leanseg train BUNDLE DATA{overlay} " + " ".join(
+        f"--{name} {value:g}" for name, value in options.items()
+    )
+    lines = [
+        f"{'Fine-tuned' if facts['fine_tuned'] else 'Trained'} on {cases['train']} cases for {facts['steps']:,} steps "
+        f"of batch {training['batch_size']}, with {training['optimiser']['kind']} in {facts['precision']}. That took "
+        f"{facts['minutes']:.1f} minutes in {facts['processes']} process(es) on {facts['hardware']}. "
+        "`models/training.json` has the whole recipe.\n",
+        f"```sh\n{command}\n```" + ("" if configs else "\n\nThe recipe was changed by further options."),
+    ]
+    if scores:
+        chose = "" if training["keep"] == "last" else ", which also chose the checkpoint"
+        rows = [f"| {_text(name)} | {100 * dice:.1f} |" for name, dice in scores["dice_by_structure"].items()]
+        lines += [
+            f"\nDice on {scores['cases']} validation cases{chose}, on their own grids:\n",
+            "| Structure | Dice |\n|---|--:|",
+            *rows,
+            f"| **Mean** | **{100 * scores['dice']:.1f}** |",
+        ]
+    return "\n".join(lines)
+
+
+def _sets_recipe(config: Path, training: dict[str, Any]) -> bool:
+    found = json.loads(config.read_bytes()).get("training", {})
+    return {key: value for key, value in found.items() if key != "_target_"} == training
+
+
+def _text(words: str) -> str:
+    """Users' words, so that Markdown shows them as they are."""
+    return re.sub(r"([\\`*\[\]<>|#&!]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(words.split()))

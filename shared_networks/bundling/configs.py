@@ -1,0 +1,214 @@
+"""A recipe as MONAI configs. They hold values and references; the logic is in the components that they name."""
+
+from typing import Any
+
+from shared_networks.datasets.plan_training import fast_training
+from shared_networks.engines.trt_monai import monai_export_arguments
+from shared_networks.recipe import Inference, Recipe
+from shared_networks.values import escaped
+
+Config = dict[str, Any]
+
+LOGGING = """\
+[loggers]
+keys=root,leanseg
+
+[handlers]
+keys=console
+
+[formatters]
+keys=plain
+
+[logger_root]
+level=WARNING
+handlers=console
+
+[logger_leanseg]
+qualname=shared_networks
+level=INFO
+handlers=console
+propagate=0
+
+[handler_console]
+class=StreamHandler
+formatter=plain
+args=(sys.stderr,)
+
+[formatter_plain]
+format=%(message)s
+"""
+
+
+def configs_of(recipe: Recipe) -> dict[str, Config]:
+    """By file name."""
+    configs = {
+        "train.json": _train(recipe),
+        "evaluate.json": _evaluate(recipe),
+        "multi_gpu_train.json": {"train#trainer#distributed": True},
+        "inference.json": _inference(recipe),
+        "inference_trt.json": {"device": "cuda", "engine": "tensorrt"},
+        "export_trt.json": monai_export_arguments((len(recipe.task.channels), *recipe.network.patch_size)),
+    }
+    if recipe.paper:
+        configs["fast.json"] = _fast(recipe)
+    return configs
+
+
+def _ours(target: str, *ids: str, **arguments: Any) -> Config:
+    """A component. Each of `ids` is an argument that takes the top-level value of the same name."""
+    return {"_target_": f"shared_networks.{target}", **{key: f"@{key}" for key in ids}, **arguments}
+
+
+def _compose(*transforms: Config) -> Config:
+    return {"_target_": "Compose", "transforms": list(transforms)}
+
+
+def _head(recipe: Recipe, **options: Any) -> Config:
+    """The options come first, for whoever opens the file."""
+    return {
+        "bundle_root": ".",
+        "dataset_dir": None,
+        **options,
+        "device": "$torch.device('cuda' if torch.cuda.is_available() else 'cpu')",
+        "imports": ["$import torch"],
+        "task": recipe.task.to_config(),
+        "profile": recipe.profile.to_config() if recipe.profile else None,
+        "patch_size": list(recipe.network.patch_size),
+        "network_def": {"_target_": recipe.network.target, **escaped(recipe.network.arguments)},
+    }
+
+
+def _segmenting_options(recipe: Recipe, settings: Inference) -> Config:
+    return {
+        "weights": None,
+        "overlap": settings.overlap,
+        "blend": settings.blend,
+        "mirror": bool(settings.mirror_axes),
+        "mirror_axes": list(settings.mirror_axes or recipe.training.mirror_axes),
+        "largest_component": settings.largest_component,
+        "skip_air": True,
+        "engine": "auto",
+        "precision": "auto",
+    }
+
+
+def _segmenting(prefix: str, data: Any, network: Config) -> Config:
+    """The components that segment a list of scans. `prefix` is the id of the section that will hold them."""
+    shared = ("overlap", "blend", "mirror", "mirror_axes", "skip_air", "engine", "precision", "bundle_root", "outputs")
+    own = {key: f"@{prefix}{key}" for key in ("dataset", "network", "inferer", "postprocessing")}
+    return {
+        "network": network,
+        "preprocessing": _compose(
+            _ours("ReadScand", "task", "profile"), _ours("PrepareScand", "task", "profile", "device")
+        ),
+        "dataset": {"_target_": "Dataset", "data": data, "transform": f"@{prefix}preprocessing"},
+        "inferer": _ours("StreamingInferer", "task", *shared, roi_size="@patch_size"),
+        "postprocessing": _compose(
+            _ours("RestoreMaskd", "task", "profile", "largest_component"), _ours("SaveMaskd", "task", "outputs")
+        ),
+        "handlers": [],
+        "evaluator": _ours(
+            "FolderEvaluator",
+            "device",
+            "task",
+            "outputs",
+            **own,
+            name="@_meta_#name",
+            version="@_meta_#version",
+            val_handlers=f"@{prefix}handlers",
+        ),
+    }
+
+
+def _inference(recipe: Recipe) -> Config:
+    files = {"probabilities": False, "slicer": False, "dicom_seg": False, "report": True, "overwrite": False}
+    options = _segmenting_options(recipe, recipe.inference)
+    network = _ours("load_weights", "task", "bundle_root", "weights", "ensemble", network="@network_def")
+    return {
+        **_head(recipe, output_dir="$f'{@bundle_root}/eval'", **files, ensemble=False, **options),
+        "outputs": _ours("Outputs.from_options", "output_dir", *files),
+        **_segmenting("", _ours("list_scans", "dataset_dir", "task", "outputs"), network),
+        "run": ["$@evaluator.run()"],
+    }
+
+
+def _train(recipe: Recipe) -> Config:
+    options = {"minutes": None, "steps": None, "fold": 0, "seed": 0, "initial_weights": None, "overwrite": False}
+    options |= {"checkpoint_seconds": 30}
+    head = _head(recipe, **options, epochs=recipe.training.epochs)
+    head["network_def"]["_requires_"] = "$torch.manual_seed(@seed)"
+    preprocessing = _compose(_ours("ReadCased", "task"), _ours("PrepareScand", "task", "profile"))
+    return {
+        **head,
+        "split": recipe.split.to_config(),
+        "training": recipe.training.to_config(),
+        "network": "@network_def",
+        "cases": _ours("LabelledData", "dataset_dir", "task", "split", "fold"),
+        "train": {
+            "preprocessing": preprocessing,
+            "dataset": _ours(
+                "CachedCases", "task", "bundle_root", data="$@cases.train", transform="@train#preprocessing"
+            ),
+            "inferer": {"_target_": "SimpleInferer"},
+            "handlers": [_ours("CardWriter", "bundle_root")],
+            "trainer": _ours(
+                "Trainer",
+                *("device", "bundle_root", "network", "task", "training", "split", "patch_size", *options),
+                max_epochs="@epochs",
+                dataset="@train#dataset",
+                inferer="@train#inferer",
+                validator="@validate#evaluator",
+                distributed=False,
+                problems="$@cases.problems",
+                train_handlers="@train#handlers",
+            ),
+        },
+        "validate": {
+            "preprocessing": "@train#preprocessing",
+            "dataset": {"_target_": "Dataset", "data": "$@cases.validation", "transform": "@validate#preprocessing"},
+            "inferer": _ours("StreamingInferer", "task", roi_size="@patch_size", engine="plain"),
+            "handlers": [],
+            "evaluator": _ours(
+                "Validator",
+                *("device", "network", "task", "training"),
+                dataset="@validate#dataset",
+                inferer="@validate#inferer",
+                val_handlers="@validate#handlers",
+            ),
+        },
+        "run": ["$@train#trainer.run()"],
+    }
+
+
+def _evaluate(recipe: Recipe) -> Config:
+    """An overlay on train.json. A paper's bundle segments as the paper did for its table."""
+    paper = recipe.paper
+    network = _ours("load_fold_weights", "task", "split", "bundle_root", "fold", "weights", network="@network_def")
+    return {
+        "output_dir": "$f'{@bundle_root}/eval/fold_{@fold}'",
+        "protocol": "leanseg",
+        "scored_values": list(paper.scored_values) if paper else [],
+        **_segmenting_options(recipe, paper.inference if paper else recipe.inference),
+        "outputs": _ours("Outputs.from_options", "overwrite", output_dir="$f'{@output_dir}/masks'", report=False),
+        "validate": _segmenting("validate#", "$@cases.held_out", network),
+        "scorer": _ours(
+            "Scorer",
+            "protocol",
+            "scored_values",
+            evaluator="@validate#evaluator",
+            problems="$@cases.problems",
+            notes="$@cases.notes",
+        ),
+        "run": ["$@scorer.run()"],
+    }
+
+
+def _fast(recipe: Recipe) -> Config:
+    """An overlay on train.json: the paper's network, data and split, with our recipe."""
+    training = fast_training(
+        batch_size=recipe.training.batch_size,
+        thick_slices=recipe.task.spacing_mm[0] >= 2 * recipe.task.spacing_mm[1],
+        mirror_axes=(),
+        head_weights=recipe.training.loss.head_weights,
+    )
+    return {"epochs": None, "training": training.to_config()}

@@ -1,0 +1,62 @@
+"""A bundle's `metadata.json`."""
+
+from importlib.metadata import requires
+from typing import Any
+
+from packaging.requirements import Requirement
+
+from shared_networks.recipe import Recipe
+from shared_networks.values import escaped
+
+FORMAT = 1
+SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
+
+
+def metadata_of(recipe: Recipe) -> dict[str, Any]:
+    task, packages = recipe.task, _lowest_versions()
+
+    def tensor(form: str, names: list[str]) -> dict[str, Any]:
+        return {
+            "type": "image",
+            "format": form,
+            "modality": task.modality,
+            "num_channels": len(names),
+            "spatial_shape": list(recipe.network.patch_size),
+            "dtype": "float32",
+            "value_range": [],
+            "is_patch_data": True,
+            "channel_def": {str(index): name for index, name in enumerate(names)},
+        }
+
+    return escaped(
+        {
+            "schema": SCHEMA,
+            "leanseg_format": FORMAT,
+            "name": recipe.name,
+            "version": recipe.version,
+            "changelog": {recipe.version: "Generated from its recipe."},
+            "monai_version": packages.pop("monai"),
+            "pytorch_version": packages.pop("torch"),
+            "numpy_version": packages.pop("numpy"),
+            "required_packages_version": packages,
+            "task": f"Segmentation of 3D {task.modality} scans",
+            "description": recipe.description,
+            "authors": "Made with leanseg",
+            "copyright": "Code and configs: Apache-2.0. Weights: see LICENSE.",
+            "data_source": recipe.credits.source or recipe.credits.dataset,
+            "intended_use": "Research. This is not a medical device.",
+            "references": list(recipe.credits.references),
+            "import_problem": recipe.paper.import_problem if recipe.paper else "",
+            "network_data_format": {
+                "inputs": {
+                    "image": tensor("hounsfield" if task.modality == "CT" else "magnitude", list(task.channels))
+                },
+                "outputs": {"pred": tensor("segmentation", ["background", *task.label_names.values()])},
+            },
+        }
+    )
+
+
+def _lowest_versions() -> dict[str, str]:
+    needs = [need for need in map(Requirement, requires("leanseg") or ()) if need.marker is None]
+    return {need.name: next(s.version for s in need.specifier if s.operator == ">=") for need in sorted(needs, key=str)}

@@ -1,0 +1,61 @@
+"""`leanseg new`: from a labelled dataset to a bundle that is ready to train."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shared_networks.bundling.workflow import Configs
+from shared_networks.bundling.write import write_bundle
+from shared_networks.datasets.case import Dataset
+from shared_networks.datasets.checks import CaseFacts, check_cases
+from shared_networks.datasets.layouts import read_dataset
+from shared_networks.datasets.plan import plan
+from shared_networks.datasets.plan_network import NETWORKS, PATCH_VOXELS
+from shared_networks.errors import InputError
+from shared_networks.files import write_bytes
+from shared_networks.inference.weights import MODEL
+from shared_networks.nets.arguments import check_choice
+from shared_networks.recipe import Network
+from shared_networks.scans.source import own_name
+from shared_networks.training.finetune import INITIAL
+
+
+def new_bundle(
+    data: Path, folder: Path, network: str, modality: str | None, hardware: str | None, start_from: Path | None
+) -> list[str]:
+    """Returns the reasons for the plan."""
+    hardware = hardware or ("gpu" if torch.cuda.is_available() else "cpu")
+    check_choice("network", network, NETWORKS)
+    check_choice("hardware", hardware, tuple(PATCH_VOXELS))
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and is not empty. Choose another folder for the bundle.")
+    like = None
+    if start_from:
+        configs = Configs(start_from, ["inference.json"], {})
+        arguments = dict(configs.parser["network_def"])
+        shape = Network(target=arguments.pop("_target_"), arguments=arguments, patch_size=configs["patch_size"])
+        like = (configs["task"], shape)
+        configs["network"]  # refuses a bundle without fitting weights
+    dataset = read_dataset(data)
+    facts = check_cases(dataset, None)
+    name = re.sub(r"[^\w.-]+", "-", own_name(folder)).replace("_v", "-v").strip(".-") or "bundle"
+    recipe, reasons = plan(name, dataset, facts, _modality(dataset, facts, modality), network, hardware, like)
+    write_bundle(recipe, folder)
+    if start_from:
+        write_bytes(folder / INITIAL, (start_from / MODEL).read_bytes())
+    return [f"{len(facts)} cases ({dataset.layout}) passed every check.", *reasons]
+
+
+def _modality(dataset: Dataset, facts: list[CaseFacts], given: str | None) -> Any:
+    if given:
+        check_choice("modality", given, ("CT", "MR"))
+    # Files that do not say are CT if they reach air's value.
+    found = {fact.case.name: fact.modality or ("CT" if fact.minimum <= -900 else "MR") for fact in facts}
+    if stated := given or dataset.modality:
+        return stated
+    if len(kinds := set(found.values())) == 1 and kinds <= {"CT", "MR"}:
+        return kinds.pop()
+    examples = ", ".join(f"{name} looks like {kind}" for kind, name in {k: n for n, k in found.items()}.items())
+    raise InputError(f"The cases must all be CT or all MR, but {examples}. Remove the odd ones, or give --modality.")

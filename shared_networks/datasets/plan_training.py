@@ -1,0 +1,35 @@
+"""The recipe that converges fast. docs/benchmarks.md has the experiments that chose it."""
+
+from shared_networks.recipe import Augment, Axes, Loss, Optimiser, Training
+
+UNETRPP_HEAD_WEIGHTS = (4 / 7, 2 / 7, 1 / 7)
+
+
+def fast_training(
+    *, batch_size: int, thick_slices: bool, mirror_axes: Axes, head_weights: tuple[float, ...] = (1.0,)
+) -> Training:
+    stretched: Axes = (1, 2) if thick_slices else (0, 1, 2)
+    degrees = 30 if thick_slices else 12
+    mirror = [Augment(kind="mirror", probability=0.5, axes=mirror_axes)] if mirror_axes else []
+    return Training(
+        batch_size=batch_size,
+        steps_per_epoch=250,
+        optimiser=Optimiser(
+            kind="muon", learning_rate=0.01, momentum=0.9, weight_decay=0.05, clip_norm=1, warm_up=0.03
+        ),
+        loss=Loss(dice_over_batch=True, head_weights=head_weights),
+        augmentation=(
+            Augment(
+                kind="rotate", probability=0.5, range=(-degrees, degrees), axes=(0,) if thick_slices else stretched
+            ),
+            Augment(kind="scale", probability=0.5, range=(0.85, 1.18), axes=stretched),
+            *mirror,
+            Augment(kind="noise", probability=0.1, range=(0, 0.1)),
+            Augment(kind="blur", probability=0.1, range=(0.5, 1), axes=stretched),
+            Augment(kind="brightness", probability=0.3, range=(0.8, 1.25)),
+            Augment(kind="shift", probability=0.2, range=(-0.15, 0.15)),
+            Augment(kind="gamma", probability=0.3, range=(0.7, 1.5)),
+        ),
+        foreground_share=0.5,
+        average_share=0.05,
+    )

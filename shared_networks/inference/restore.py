@@ -1,0 +1,125 @@
+"""Back to the scan's grid, a few rows at a time, so that classes × voxels is never held."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shared_networks.errors import InputError
+from shared_networks.inference.windows import Box
+from shared_networks.recipe import Task
+from shared_networks.scans.placement import Placement
+from shared_networks.scans.scan import Header
+from shared_networks.scans.write import Slab, write_probabilities
+
+_PIECE_VALUES = {"cpu": 2**21, "cuda": 2**27}  # on the CPU, a piece stays in the cache
+_CERTAIN = 1e4  # a logit that no network's outweighs
+
+
+@dataclass(frozen=True)
+class Readout:
+    """The linear map from blended channels to class scores. It commutes with blending and resampling."""
+
+    weight: Tensor  # (classes, channels)
+    bias: Tensor
+    gives_logits: bool = True
+
+    @classmethod
+    def identity(cls, classes: int, device: torch.device, gives_logits: bool = True) -> "Readout":
+        return cls(torch.eye(classes, device=device), torch.zeros(classes, device=device), gives_logits)
+
+    def with_unreached(self) -> "Readout":
+        """With a last channel that says background, for voxels that no window reached."""
+        column = torch.zeros_like(self.bias)
+        column[0] = _CERTAIN if self.gives_logits else 1
+        return Readout(torch.column_stack([self.weight, column]), self.bias, self.gives_logits)
+
+    def __call__(self, channels: Tensor) -> Tensor:
+        return torch.addmm(self.bias[:, None], self.weight, channels.flatten(1)).view(-1, *channels.shape[1:])
+
+
+def restore(
+    slabs: Iterable[Tensor],
+    axis: int,
+    readout: Readout,
+    placement: Placement,
+    header: Header,
+    task: Task,
+    mask: np.ndarray,
+    probabilities: Path | None = None,
+) -> None:
+    """Fill `mask` (i, j, k) with label values, from slabs (channels, z, y, x) that follow each other along `axis`."""
+    seen = placement.seen(mask)
+    values = np.array(task.label_values, mask.dtype)
+    renumbered = task.label_values != tuple(range(len(values)))
+
+    def labelled() -> Iterator[tuple[Box, Tensor]]:
+        for box, scores in _pieces(slabs, axis, readout, placement):
+            best = scores.amax(0)
+            if not best.sum().isfinite():
+                raise InputError(
+                    f"{header.sources[0]}: the network gave NaN or infinite scores. Check its intensities."
+                )
+            classes = _first_equal(scores, best).cpu().numpy()
+            seen[box] = values[classes] if renumbered else classes
+            yield box, scores
+
+    if probabilities is None:
+        for _ in labelled():
+            pass
+    else:
+        write_probabilities(probabilities, _stored(labelled(), readout, placement), len(values), header)
+
+
+def _first_equal(scores: Tensor, best: Tensor) -> Tensor:
+    """`scores.argmax(0)`, in passes that PyTorch vectorises on the CPU, where its own argmax does not."""
+    kind = torch.uint8 if len(scores) < 256 else torch.int32
+    if scores.is_cuda:
+        return scores.argmax(0).to(kind)
+    ranks = torch.arange(len(scores), 0, -1, dtype=scores.dtype).view(-1, 1, 1, 1)
+    return (len(scores) - torch.eq(scores, best, out=torch.empty_like(scores)).mul_(ranks).amax(0)).to(kind)
+
+
+def _pieces(slabs: Iterable[Tensor], axis: int, readout: Readout, placement: Placement) -> Iterator[tuple[Box, Tensor]]:
+    maps = placement.back_maps
+    along, dim = maps[axis], axis + 1
+    across = sorted({0, 1, 2} - {axis}, key=lambda other: maps[other].size_out / maps[other].size_in)
+    row_values = max(readout.weight.shape) * math.prod(max(maps[a].size_in, maps[a].size_out) for a in across)
+    rows = max(1, _PIECE_VALUES.get(readout.weight.device.type, 2**24) // row_values)
+    received = done = 0
+    earlier: Tensor | None = None  # the last row of the slab before, which the next output may still need
+    for slab in slabs:
+        offset, received = received, received + slab.shape[dim]
+        while done < (ready := along.ready(received)):
+            stop = min(done + rows, ready)
+            low, high = along.sources(done, stop)
+            piece = slab.narrow(dim, max(low - offset, 0), high - max(low, offset))
+            if earlier is not None and low < offset:
+                piece = torch.cat([earlier, piece], dim)
+            piece = along(piece, dim, (done, stop), low)
+            for other in across:
+                piece = maps[other](piece, other + 1)
+            box = tuple(slice(done, stop) if a == axis else slice(0, maps[a].size_out) for a in range(3))
+            yield box, readout(piece)
+            done = stop
+        earlier = slab.narrow(dim, slab.shape[dim] - 1, 1).clone()
+
+
+def _stored(pieces: Iterable[tuple[Box, Tensor]], readout: Readout, placement: Placement) -> Iterator[Slab]:
+    """Probabilities in the file's axis order. What was cropped away is background."""
+    orientation, shape, crop = placement.orientation, placement.grid.shape, placement.box
+    for box, scores in pieces:
+        moved = tuple(slice(c.start + b.start, c.start + b.stop) for c, b in zip(crop, box, strict=True))
+        shares = scores.softmax(0) if readout.gives_logits else scores
+        yield orientation.stored_box(moved, shape), orientation.stored(shares.cpu().numpy())
+    whole = [slice(0, shape[axis]) for axis in orientation.order]
+    background = np.eye(len(readout.bias), 1, dtype=np.float32)[..., None, None]
+    for axis in range(3):
+        for margin in (slice(0, crop[axis].start), slice(crop[axis].stop, whole[axis].stop)):
+            if margin.start < margin.stop:
+                index = orientation.stored_box((*crop[:axis], margin, *whole[axis + 1 :]), shape)
+                yield index, np.broadcast_to(background, (len(background), *(s.stop - s.start for s in index)))

@@ -1,0 +1,106 @@
+"""A run's own folder: its checkpoint while it lasts, and its weights, facts and curves when it ends."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from shared_networks.errors import InputError
+from shared_networks.files import SCRATCH_PREFIX, atomic, file_sha256, write_bytes, write_json
+from shared_networks.inference.weights import MODEL, fold_weights, read_tensors, save_tensors, save_weights
+from shared_networks.recipe import Task
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1  # of checkpoints and of training.json
+FACTS = Path("models/training.json")
+
+
+class Progress(BaseModel):
+    """All that a run remembers beside its tensors. Random state follows from the seed and the step."""
+
+    step: int = 0
+    share: float = 0.0  # of the schedule
+    seconds: float = 0.0
+    losses: list[tuple[int, float]] = []
+    validations: list[tuple[int, float]] = []  # (step, mean Dice)
+    validated_share: float = 0.0
+    validation_seconds: float = 0.0
+    validation_cases: int = 0
+    best: dict[str, Any] = {}  # the scores of the weights that are kept
+
+
+class RunFolder:
+    """Named by a hash of all that defines the run: the same command finds it again, and no other touches it."""
+
+    def __init__(self, bundle_root: Path, fold: int, key: str) -> None:
+        self.bundle_root, self.fold = bundle_root, fold
+        self.path = bundle_root / "runs" / f"fold_{fold}-{key[:10]}"
+        self.checkpoint, self.weights, self.facts = (self.path / n for n in ("checkpoint.pt", MODEL.name, FACTS.name))
+
+    @property
+    def finished(self) -> bool:
+        return self.facts.exists()
+
+    def sweep(self) -> None:
+        """Remove what a killed process was writing."""
+        for scratch in self.path.glob(f"{SCRATCH_PREFIX}*"):
+            shutil.rmtree(scratch)
+
+    def read_checkpoint(self) -> dict[str, Any] | None:
+        if not self.checkpoint.exists():
+            return None
+        saved = read_tensors(self.checkpoint, "Delete it to start the run again.")
+        if saved["format"] > FORMAT:
+            raise InputError(f"{self.checkpoint} was saved by a newer leanseg. Upgrade leanseg.")
+        return saved
+
+    def write_checkpoint(self, progress: Progress, learner: dict[str, Any], best: dict[str, Tensor] | None) -> None:
+        content = {"format": FORMAT, "progress": progress.model_dump_json(), "learner": learner, "best": best}
+        try:
+            save_tensors(self.checkpoint, content)
+        except OSError as error:
+            raise InputError(
+                f"{self.checkpoint} cannot be written: {error.strerror}. The checkpoint before it is whole. "
+                "Make room, then run the same command to carry on."
+            ) from None
+
+    def finish(self, network: nn.Module, task: Task, progress: Progress, facts: dict[str, Any]) -> None:
+        save_weights(self.weights, network.state_dict(), network, task, fold=self.fold, split=facts["split"])
+        _plot_curves(self.path / "curves.png", progress)
+        write_json(self.facts, {"format": FORMAT, "weights_sha256": file_sha256(self.weights), **facts})
+        self.checkpoint.unlink(missing_ok=True)
+
+    def publish(self, overwrite: bool) -> None:
+        """Make the finished weights the fold's, and the bundle's unless it has others."""
+        content, model = self.weights.read_bytes(), self.bundle_root / MODEL
+        write_bytes(fold_weights(self.bundle_root, self.fold), content)
+        if model.exists() and not overwrite and model.read_bytes() != content:
+            log.warning(
+                "%s is kept as it was, and the new weights are %s. To replace it, run the same command with "
+                "--overwrite True; nothing is trained again.",
+                model,
+                self.weights,
+            )
+            return
+        if model.exists() and model.read_bytes() != content:
+            write_bytes(self.bundle_root / "runs" / f"replaced-{file_sha256(model)[:10]}.pt", model.read_bytes())
+        write_bytes(model, content)
+        write_bytes(self.bundle_root / FACTS, self.facts.read_bytes())
+        log.info("The weights are in %s, and the curves in %s.", model, self.path / "curves.png")
+
+
+def _plot_curves(path: Path, progress: Progress) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 3.4), layout="constrained")
+    curves = {"Training loss": progress.losses, "Validation Dice": progress.validations}
+    for axes, (title, points) in zip(figure.subplots(1, 2), curves.items(), strict=True):
+        axes.plot(*zip(*points, strict=True), marker="o" if len(points) < 30 else "")
+        axes.set(title=title, xlabel="step", xlim=(0, progress.step * 1.02))
+        axes.grid(alpha=0.3)
+    with atomic(path) as scratch:
+        figure.savefig(scratch, format="png", dpi=110)

@@ -1,0 +1,93 @@
+"""What `evaluate.json` runs: segment a fold's held-out cases, and score them as `leanseg score` does."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from shared_networks.datasets.case import Case
+from shared_networks.datasets.checks import read_case
+from shared_networks.engines.processes import rank
+from shared_networks.errors import InputError
+from shared_networks.evaluation.cases import Pair
+from shared_networks.evaluation.score import score_pairs
+from shared_networks.inference.folder import FolderEvaluator
+from shared_networks.inference.weights import MODEL, fold_weights, load_weights, read_weights
+from shared_networks.recipe import Split, Task
+from shared_networks.scans.placement import assumed_spacing
+from shared_networks.scans.scan import Scan
+from shared_networks.training.cases import case_of
+
+log = logging.getLogger(__name__)
+
+
+def load_fold_weights(
+    network: nn.Module, task: Task, split: Split, bundle_root: Path | str, fold: int, weights: Path | str | None = None
+) -> nn.Module:
+    """The bundle's weights if they are this fold's, else the fold's own. Another fold's have seen its cases."""
+    root = Path(bundle_root)
+    path = Path(weights) if weights else root / MODEL
+    if not weights and read_weights(path)[1].get("fold", fold) != fold and fold_weights(root, fold).exists():
+        path = fold_weights(root, fold)
+    stamp, wanted = read_weights(path)[1], {"fold": fold, "split": split.model_dump(mode="json")}
+    if any(stamp.get(fact, value) != value for fact, value in wanted.items()):
+        trained = f"on fold {stamp['fold']}" if stamp["fold"] != fold else "with another split"
+        raise InputError(
+            f"{path} was trained {trained}, so it may have seen the cases that fold {fold} holds out. "
+            "Evaluate with the --fold and the overlays that it was trained with, or train this fold."
+        )
+    log.info("Scoring %s", path)
+    return load_weights(network, task, root, path)
+
+
+class Scorer:
+    def __init__(
+        self,
+        evaluator: FolderEvaluator,
+        protocol: str = "leanseg",
+        scored_values: Sequence[int] = (),
+        problems: Sequence[str] = (),
+        notes: Sequence[str] = (),
+    ) -> None:
+        self.evaluator, self.task = evaluator, evaluator.task
+        self.options: dict[str, Any] = {"protocol": protocol, "scored_values": scored_values, "notes": notes}
+        self.problems = list(problems)
+
+    def run(self) -> None:
+        cases = [case_of(item, self.task) for item in self.evaluator.dataset.data]
+        if not cases:
+            raise InputError("This fold holds out no case of the dataset, so there is nothing to score.")
+        errors = {outcome.name: outcome.error for outcome in self.evaluator.segment() if outcome.error}
+        if rank() > 0:
+            return
+        masks = self.evaluator.outputs
+        pairs = [
+            Pair(
+                c.name,
+                None if c.name in errors else masks.mask_path(c.name),
+                partial(self._labels, c),
+                c.images,
+                c.patient,
+            )
+            for c in cases
+        ]
+        summary = score_pairs(
+            pairs,
+            masks.output_dir.parent,
+            names=self.task.label_names,
+            regions=self.task.regions,
+            title=f"Scores of {self.evaluator.record['bundle']}",
+            problems=[*self.problems, *errors.values()],
+            **self.options,
+        )
+        print(summary)
+        if summary.problems:
+            raise SystemExit(1)
+
+    def _labels(self, case: Case) -> Scan:
+        scan, labels = read_case(case, assumed_spacing(self.task))
+        return Scan(labels[None], replace(scan.header, frames=1))

@@ -1,0 +1,292 @@
+"""The trainer of every bundle: it fits the schedule to the budget, keeps the best weights, and resumes exactly."""
+
+import itertools
+import logging
+import math
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+from ignite.engine import Engine, Events
+from monai.engines import SupervisedTrainer
+from torch import Tensor, nn
+
+from shared_networks import __version__
+from shared_networks.engines.identity import weights_hash
+from shared_networks.engines.processes import gathered, own_device, process_group, rank, world_size
+from shared_networks.errors import InputError
+from shared_networks.files import text_key
+from shared_networks.inference.pipeline import ahead
+from shared_networks.inference.windows import Windows
+from shared_networks.recipe import Split, Task, Training
+from shared_networks.training.augment import augment
+from shared_networks.training.budget import DEFAULT_MINUTES, Budget, Clock, learning_rate
+from shared_networks.training.cache import CachedCases
+from shared_networks.training.finetune import INITIAL, load_initial_weights
+from shared_networks.training.run_folder import Progress, RunFolder
+from shared_networks.training.sampling import Crops, Sampler
+from shared_networks.training.step import Learner
+from shared_networks.training.validation import Validator
+from shared_networks.training.watch import Watch, deferred_interrupt
+from shared_networks.values import checked
+
+log = logging.getLogger(__name__)
+
+_VALIDATION_SHARE = 0.04  # of a timed run
+_MOST_VALIDATIONS = 10
+_CLOSING_SECONDS = 3.0
+_STEPS_A_POINT = 10  # on the loss curve. A GPU is only waited for at these.
+
+
+class Trainer(SupervisedTrainer):
+    """The run lasts `minutes`, or else `steps`, or else `max_epochs`, or else the default time."""
+
+    def __init__(
+        self,
+        device: torch.device | str,
+        bundle_root: Path | str,
+        network: nn.Module,
+        dataset: CachedCases,
+        validator: Validator,
+        task: Task,
+        training: Training,
+        split: Split,
+        patch_size: Sequence[int],
+        inferer: Any = None,
+        max_epochs: int | None = None,
+        minutes: float | None = None,
+        steps: int | None = None,
+        checkpoint_seconds: float = 30,
+        fold: int = 0,
+        seed: int = 0,
+        initial_weights: Path | str | None = None,
+        overwrite: bool = False,
+        distributed: bool = False,
+        problems: Sequence[str] = (),
+        train_handlers: Sequence | None = None,
+    ) -> None:
+        self.clock, self.epoch_steps = Clock(), training.steps_per_epoch or max(1, len(dataset) // training.batch_size)
+        if minutes is None and steps is None:
+            epochs = checked("epochs", max_epochs, int | None)
+            minutes, steps = (DEFAULT_MINUTES, None) if epochs is None else (None, epochs * self.epoch_steps)
+        elif minutes is not None and steps is not None:
+            raise InputError("Give either --minutes or --steps, not both.")
+        self.budget = Budget().but(minutes=minutes, steps=steps, checkpoint_seconds=checkpoint_seconds)
+        if world_size() > 1 and not distributed:
+            raise InputError("Under torchrun, add configs/multi_gpu_train.json after train.json in --config_file.")
+        unset: Any = None  # the learner makes the optimiser and the loss, once the device is known
+        super().__init__(own_device(device), 1, [], network, unset, unset, inferer=inferer, decollate=False)
+        self.logger.setLevel(logging.CRITICAL)  # ignite would repeat every error that it passes on
+        self.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+        self._handlers, self.bundle_root = list(train_handlers or ()), Path(bundle_root)
+        self.dataset, self.validator, self.problems = dataset, validator, problems
+        self.task, self.training, self.split, self.patch_size = task, training, split, tuple(patch_size)
+        self.fold, self.seed = fold, checked("seed", seed, int) % 2**32
+        self.overwrite = checked("overwrite", overwrite, bool)
+        planned = self.bundle_root / INITIAL
+        self.initial_weights = Path(initial_weights) if initial_weights else planned if planned.exists() else None
+        self.add_event_handler(Events.COMPLETED, self._finish)
+        self._register_handlers(self._handlers)
+
+    def run(self) -> None:  # type: ignore[override]
+        if not (self.bundle_root / "configs").is_dir():
+            raise InputError(f"{self.bundle_root.absolute()} is not a bundle. Name its folder with --bundle_root.")
+        with process_group(self.state.device), ExitStack() as stack:
+            self.dataset.prepare(self.validator.dataset.data, self.problems)
+            if not len(self.dataset):
+                raise InputError("No case is left to train on, once the held-out ones are set aside. Add more.")
+            if self.initial_weights:
+                load_initial_weights(self.network, self.task, self.initial_weights)
+            recipe = [facts.model_dump() for facts in (self.task, self.training)]
+            start = (weights_hash(self.network), repr(self.network), self.seed)
+            key = text_key(recipe, start, self.dataset.keys, str(self.budget))
+            self.folder = RunFolder(self.bundle_root, self.fold, gathered(key)[0])
+            if rank() == 0:
+                self._lock(stack)
+            if gathered(self.folder.finished)[0]:
+                log.info("This run has already finished. For another, change --minutes, --fold or --seed.")
+                self.fire_event(Events.COMPLETED)
+            else:
+                self._train(stack)
+
+    def _lock(self, stack: ExitStack) -> None:
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        try:
+            stack.enter_context(FileLock(self.folder.path / "lock", timeout=0))
+        except Timeout:
+            raise InputError(f"Another process is working on {self.folder.path}. Wait for it, or stop it.") from None
+        self.folder.sweep()
+
+    def _train(self, stack: ExitStack) -> None:
+        device = self.state.device
+        self.learner = Learner(self.network, self.training, device)
+        self.optimizer, self.loss_function = self.learner.optimisers[0], self.learner.loss
+        self.progress, self._best = Progress(), None
+        if saved := gathered(self.folder.read_checkpoint() if rank() == 0 else None)[0]:
+            self.learner.load_state_dict(saved["learner"])
+            self.progress, self._best = Progress.model_validate_json(saved["progress"]), saved["best"]
+            self.clock.add(self.progress.seconds)
+        log.info(
+            "%s for %s on %s in %s: %d cases train and %d validate.",
+            f"Carrying on from step {self.progress.step} of a run" if saved else "Training",
+            self.budget,
+            device,
+            "bf16" if self.learner.half else "fp32",
+            len(self.dataset),
+            len(self.validator.dataset),
+        )
+        self.watch = stack.enter_context(closing(Watch(self.folder.path))) if rank() == 0 else None
+        self._interrupted = stack.enter_context(deferred_interrupt())
+        self._losses: list[Tensor] = []
+        self._step_seconds: list[float] = []
+        self._saved_at = self._ticked = self.clock()
+        on_gpu, step = device.type == "cuda", self.progress.step
+        sampler = Sampler(self.dataset, self.task, self.training, self.patch_size, self.seed, rank(), pin=on_gpu)
+        batches: Any = stack.enter_context(closing(ahead(sampler, itertools.count(step), 4 if on_gpu else 1)))  # type: ignore[type-var]
+        self.state.iteration, self.state.epoch, self.state.max_epochs = step, step // self.epoch_steps, 2**31
+        self.state.epoch_length = self.epoch_steps
+        Engine.run(self, batches)
+
+    def _iteration(self, engine: Any, crops: Crops) -> dict:  # type: ignore[override]
+        progress, device = self.progress, self.state.device
+        seed = int(np.random.SeedSequence([self.seed, rank(), progress.step]).generate_state(1)[0])
+        (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
+        steps, classes = self.training.augmentation, len(self.task.label_values)
+        images, labels = augment(crops, steps, self.patch_size, classes, device)
+        epochs = self.budget.steps / self.epoch_steps if self.budget.steps else self.training.epochs or 1000
+        self._rate = learning_rate(self.training.optimiser, progress.share, epochs)
+        loss = self.learner.step(images, labels, self._rate, progress.step)
+        self._losses.append(loss)
+        progress.step += 1
+        return {"loss": loss}
+
+    def _after_step(self) -> None:
+        progress, budget = self.progress, self.budget
+        loss = self._checked_loss() if self.state.device.type == "cpu" or progress.step % _STEPS_A_POINT == 0 else None
+        now = self.clock()
+        self._step_seconds = [*self._step_seconds[-49:], now - self._ticked]
+        if budget.minutes:
+            self._plan_validation(budget.minutes * 60)
+            left = budget.minutes * 60 - _CLOSING_SECONDS - 1.2 * progress.validation_seconds - now
+            passed = now - self._ticked
+            share = 1.0 if left < passed / 2 else progress.share + (1 - progress.share) * passed / (passed + left)
+            count = _VALIDATION_SHARE * budget.minutes * 60 / max(progress.validation_seconds, 1e-3)
+        else:
+            share, count = progress.step / (budget.steps or 1), (budget.steps or 0) / 100
+            left = ((budget.steps or 0) - progress.step) * float(np.mean(self._step_seconds))
+        count = min(max(1, int(count)), _MOST_VALIDATIONS)
+        validate = math.floor(share * count + 1e-9) > math.floor(progress.validated_share * count + 1e-9)
+        save = now - self._saved_at >= budget.checkpoint_seconds
+        decisions = gathered((share, validate, save, progress.validation_cases, self._interrupted.is_set()))
+        progress.share, validate, save, progress.validation_cases, _ = decisions[0]  # clocks differ between ranks
+        stop, done = any(decision[-1] for decision in decisions), progress.share >= 1
+        if validate or save or stop or done:
+            loss = self._checked_loss()
+        if progress.step % _STEPS_A_POINT == 0 or done:
+            progress.losses.append((progress.step, self._checked_loss()))
+            self._losses = []
+            if self.watch:
+                self.watch.log(progress.step, loss=progress.losses[-1][1], learning_rate=self._rate)
+        if validate or done:
+            self._validate()
+        if self.watch and loss is not None:
+            self.watch.show(progress, loss, left)
+        if done:
+            self.terminate()
+        elif save or stop:
+            self._save()
+        if stop and not done:
+            log.warning("Stopped after step %d. Run the same command to carry on.", progress.step)
+            raise SystemExit(130)
+        self._ticked = self.clock()
+
+    def _checked_loss(self) -> float:
+        """The mean since the last point of the curve."""
+        loss = float(torch.stack(self._losses).mean())
+        if not math.isfinite(loss):
+            raise InputError(
+                f"The loss or its gradient became {loss} by step {self.progress.step}. The cases hold only finite "
+                f"values, so the network diverged at a learning rate of {self._rate:.2g}. Nothing was saved from this "
+                "step. Lower training#optimiser#learning_rate, or set training#mixed_precision to False."
+            )
+        return loss
+
+    def _plan_validation(self, seconds: float) -> None:
+        """Until one has been timed, guess what validation costs, and leave out the cases that a short run cannot pay for."""
+        progress, cases = self.progress, len(self.validator.dataset)
+        if progress.validations or not cases or len(self._step_seconds) > 20:
+            return
+        shapes = [self.dataset[index].classes.shape for index in range(min(len(self.dataset), 8))]
+        windows = np.mean([len(Windows(shape, self.patch_size, 0.5).corners) for shape in shapes])
+        step_seconds = float(np.median(self._step_seconds))
+        a_case = (0.02 + 0.5 * windows * step_seconds / self.training.batch_size) / world_size()
+        progress.validation_cases = int(min(cases, max(1, _VALIDATION_SHARE * seconds / a_case)))
+        progress.validation_seconds = float(a_case * progress.validation_cases)
+
+    def _validate(self) -> None:
+        progress, start = self.progress, self.clock()
+        self.learner.agree_on_statistics()
+        progress.validated_share = progress.share
+        if not len(self.validator.dataset):
+            return
+        with torch.random.fork_rng([]):
+            self.validator.run(cases=progress.validation_cases or None)
+        scores = self.state.metrics = self.validator.state.metrics | {"step": progress.step}
+        progress.validation_seconds = self.clock() - start
+        progress.validations.append((progress.step, scores["dice"]))
+        if self.watch:
+            self.watch.log(progress.step, validation_dice=scores["dice"])
+        keep, best = self.training.keep, progress.best
+        if keep == "last" or not best:
+            better = True
+        else:
+            better = scores["dice"] >= best["dice"] if keep == "best_dice" else scores["loss"] <= best["loss"]
+        if better:
+            progress.best = scores
+            self._best = {name: tensor.to("cpu", copy=True) for name, tensor in self.network.state_dict().items()}
+
+    def _save(self) -> None:
+        self.progress.seconds = self.clock()
+        if rank() == 0:
+            self.folder.write_checkpoint(self.progress, self.learner.state_dict(), self._best)
+        self._saved_at = self.clock()
+
+    def _finish(self) -> None:
+        if hasattr(self, "progress") and self._best:
+            self.network.load_state_dict(self._best)
+        if rank() > 0:
+            return
+        if not self.folder.finished:
+            if self.watch:
+                self.watch.bar.close()
+            self.folder.finish(self.network, self.task, self.progress, self._facts())
+            if best := self.progress.best:
+                log.info(
+                    "Validation Dice is %.2f on %d cases, at step %d.", 100 * best["dice"], best["cases"], best["step"]
+                )
+        self.folder.publish(self.overwrite)
+
+    def _facts(self) -> dict[str, Any]:
+        device = self.state.device
+        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{os.cpu_count()} CPU cores"
+        return {
+            "versions": {"leanseg": __version__, "torch": str(torch.__version__)},
+            "hardware": hardware,
+            "processes": world_size(),
+            "precision": "bf16" if self.learner.half else "fp32",
+            "budget": self.budget.model_dump(include={"minutes", "steps"}, exclude_none=True),
+            "fold": self.fold,
+            "seed": self.seed,
+            "fine_tuned": self.initial_weights is not None,
+            "steps": self.progress.step,
+            "minutes": round(self.clock() / 60, 2),
+            "cases": {"train": len(self.dataset), "validation": len(self.validator.dataset)},
+            "validation": self.progress.best,
+            "split": self.split.model_dump(mode="json"),
+            "training": self.training.model_dump(mode="json"),
+        }
