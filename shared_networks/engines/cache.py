@@ -97,6 +97,10 @@ class Entry:
             log.warning("The engine cannot be cached, so the next run will build it again: %s", error)
         return record
 
+    def update(self, record: Record) -> None:
+        with suppress(OSError):
+            files.write_text(self._path("json"), record.model_dump_json())
+
     def forget(self) -> None:
         with suppress(OSError):
             for suffix in ("json", "engine"):

@@ -186,16 +186,18 @@ class CpuEngine:
     def _confirm(self, window: Tensor) -> None:
         """Checks the engine on its first real window, and replaces it if it fails."""
         assert self.engine is not None and self.provisional is not None
-        engine, bf16, kind = self.engine, self.provisional.bf16, type(self.engine)
+        record, kind = self.provisional, type(self.engine)
         entry = self._entry(kind)[0]
-        self.engine = self.provisional = None
-        self._reference("given", window)
-        release_freed_memory()
-        if not self._accept(engine, entry, bf16):
-            del engine
-            entry.forget()
-            if not (bf16 and self._build(kind, entry, window, False)):
-                log.warning("Engine: %s", PLAIN)
+        verdict = _check(self.engine, window, self._reference("given", window), record.bf16)
+        self.provisional = None
+        if verdict.passed:
+            entry.update(record.model_copy(update={"real_window": True}))
+            return
+        log.warning("No longer using %s, which on a real window %s", self.name, verdict)
+        self.engine = None
+        entry.forget()
+        if not (record.bf16 and self._build(kind, entry, window, False)):
+            log.warning("Engine: %s", PLAIN)
 
 
 def _check(engine: Engine, window: Tensor, scores: Tensor, bf16: bool) -> Agreement:

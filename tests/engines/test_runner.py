@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from monai.data import MetaTensor
 from monai.networks.nets import UNet
 from torch import nn
 
@@ -51,7 +52,8 @@ def test_features_are_right_and_the_network_is_untouched(engine):
     network, windows = lively(TINY["unetrpp"]), torch.randn(2, *SHAPE)
     expected, before = network(windows), (weights_hash(network), repr(network))
     runner = Runner(network.train(), SHAPE, "cpu", engine, "fp32", prefer_features=True)
-    torch.testing.assert_close(network.classifier(runner(windows)), expected, atol=1e-4, rtol=1e-4)
+    with torch.inference_mode():
+        torch.testing.assert_close(network.classifier(runner(MetaTensor(windows))), expected, atol=1e-4, rtol=1e-4)
     assert (
         runner.name == {"plain": "plain PyTorch", "torch": "tuned PyTorch", "openvino": "OpenVINO"}[engine] + ", fp32"
     )
@@ -157,6 +159,14 @@ def test_an_engine_built_on_a_blank_window_is_checked_on_the_first_real_one(buil
     assert run(small(), windows=BLANK).name == "OpenVINO, fp32"
     assert run(small()).name != "OpenVINO, fp32"
     assert "disagrees" in caplog.text and len(builds) == 1
+
+
+def test_the_verdict_on_a_first_real_window_is_remembered(builds):
+    run(small(), windows=BLANK)
+    (path,) = cache_dir("engines").glob("*.json")
+    assert not cache.Entry(path.stem).record().real_window
+    assert run(small()).name == "OpenVINO, fp32"
+    assert cache.Entry(path.stem).record().real_window and len(builds) == 1
 
 
 def test_telemetry_is_never_imported():

@@ -34,6 +34,8 @@ class _Tiled(nn.Module):
         self.untile = self.query_voxels.argsort().int()
         step = asked - asking.unsqueeze(1) + 1
         self.tap = torch.where(((step >= 0) & (step < 3)).all(2), (step * torch.tensor([9, 3, 1])).sum(2), 27)
+        # Hides keys off the grid. Were it added, OpenVINO would merge it with the bias into one huge constant.
+        self.ceiling = constant(torch.where(self.on_grid, -HIDDEN, HIDDEN).unsqueeze(1))
         self.same_head = constant(torch.block_diag(*torch.ones(self.heads, self.features, self.features)))
 
     def by_key(self, by_tap: Tensor, outside: float) -> Tensor:
@@ -57,13 +59,13 @@ class TiledWindow(_Tiled):
         self.scale = constant(F.softplus(attention.temperature).flatten().repeat_interleave(self.features))
         self.query_embedding = constant(attention.query_embedding.flatten())
         self.bias = constant(self.by_key(attention.window.bias, HIDDEN).unsqueeze(0))
-        self.off_grid = constant((~self.on_grid * HIDDEN).view(self.tiles, 1, 1, -1))
         self.scrambled = attention.scrambled
 
     def forward(self, tokens: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         query = self.gathered((self.unit(q) + self.query_embedding) * self.scale, self.query_voxels)
         keys, values = self.gathered(self.unit(k), self.key_voxels), self.gathered(v, self.key_voxels)
-        weights = (query.transpose(1, 2) @ keys.permute(0, 2, 3, 1) + self.bias + self.off_grid).softmax(3)
+        scores = query.transpose(1, 2) @ keys.permute(0, 2, 3, 1) + self.bias
+        weights = torch.minimum(scores, self.ceiling.unsqueeze(1)).softmax(3)
         out = (weights @ values.transpose(1, 2)).transpose(1, 2)  # (T, Q, h, d)
         out = F.embedding(self.untile, out.reshape(-1, self.width))
         if self.scrambled:
@@ -82,7 +84,6 @@ class TiledFullWindow(_Tiled):
         self.query_embedding = constant(attention.query_embedding)
         self.scale = constant(attention.query_scale().expand(-1, self.voxels, 1)[:, self.query_voxels])
         self.bias = constant(self.by_key(attention.window.bias, HIDDEN).unsqueeze(1))
-        self.off_grid = constant((~self.on_grid * HIDDEN).unsqueeze(1))
         self.far_bias = constant(attention.position_bias()[:, self.query_voxels])
         self.tap_tokens = constant(self.by_key(attention.tap_tokens, 0).transpose(1, 2))  # (h, Q, d, K)
         self.tap_bias = constant(self.by_key(attention.tap_bias, 0))
@@ -101,7 +102,7 @@ class TiledFullWindow(_Tiled):
         far_keys, far_values = self._pool(tokens).split(self.width, 1)
         far = query @ self.unit(far_keys).reshape(self.cells, self.heads, -1).permute(1, 2, 0) + self.far_bias
         keys = self.gathered(self.unit(k), self.key_voxels).permute(2, 0, 3, 1)
-        near = (query.reshape(by_tile) @ keys + self.bias + self.off_grid).reshape(by_voxel)
+        near = torch.minimum(query.reshape(by_tile) @ keys + self.bias, self.ceiling).reshape(by_voxel)
         top = torch.maximum(near.amax(2, keepdim=True), far.amax(2, keepdim=True))
         near, far = (near - top).exp(), (far - top).exp()
         share = 1 / (near.sum(2, keepdim=True) + far.sum(2, keepdim=True))
