@@ -79,7 +79,10 @@ class CpuEngine:
                 )
             return self._reference("given", window)
         finally:
+            checked = self.engine is not None and bool(self.references)
             self.references.clear()
+            if checked:
+                release_freed_memory()
             self.done, self.ahead = self.done + 1, max(self.ahead - 1, 0)
 
     def _reference(self, name: str, window: Tensor) -> Tensor:
