@@ -103,6 +103,12 @@ class Network(Facts):
     arguments: dict[str, Any]
     patch_size: Size
 
+    def build(self) -> Any:
+        """The network, with fresh weights."""
+        from monai.utils import instantiate
+
+        return instantiate(self.target, "default", **self.arguments)
+
 
 class Fold(Facts):
     """Patients by key. Without a `train` list, everyone who is not held out trains."""
@@ -123,6 +129,7 @@ class Split(Facts):
     count: int = Field(default=5, ge=2)
     folds: tuple[Fold, ...] = ()
     numbers_per_patient: PositiveInt = 1  # with 2, cases 2k - 1 and 2k are one person
+    spare_validation: bool = False  # where a published split has no validation, one in `count` training patients does
 
 
 class Augment(Facts):

@@ -166,7 +166,7 @@ def _train(recipe: Recipe) -> Config:
         "validate": {
             "preprocessing": "@train#preprocessing",
             "dataset": {"_target_": "Dataset", "data": "$@cases.validation", "transform": "@validate#preprocessing"},
-            "inferer": _ours("StreamingInferer", "task", roi_size="@patch_size", engine="plain"),
+            "inferer": _ours("StreamingInferer", "task", roi_size="@patch_size", engine="torch", precision="fp32"),
             "handlers": [],
             "evaluator": _ours(
                 "Validator",
@@ -183,7 +183,15 @@ def _train(recipe: Recipe) -> Config:
 def _evaluate(recipe: Recipe) -> Config:
     """An overlay on train.json. A paper's bundle segments as the paper did for its table."""
     paper = recipe.paper
-    network = _ours("load_fold_weights", "task", "split", "bundle_root", "fold", "weights", network="@network_def")
+    network = _ours(
+        "load_fold_weights",
+        "task",
+        "bundle_root",
+        "fold",
+        "weights",
+        network="@network_def",
+        held_out="$@cases.held_out",
+    )
     return {
         "output_dir": "$f'{@bundle_root}/eval/fold_{@fold}'",
         "protocol": "leanseg",
@@ -211,4 +219,4 @@ def _fast(recipe: Recipe) -> Config:
         mirror_axes=(),
         head_weights=recipe.training.loss.head_weights,
     )
-    return {"epochs": None, "training": training.to_config()}
+    return {"epochs": None, "split#spare_validation": True, "training": training.to_config()}

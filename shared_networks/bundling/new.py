@@ -17,20 +17,32 @@ from shared_networks.errors import InputError
 from shared_networks.files import write_bytes
 from shared_networks.inference.weights import MODEL
 from shared_networks.nets.arguments import check_choice
-from shared_networks.recipe import Network
+from shared_networks.recipe import Network, Recipe
 from shared_networks.scans.source import own_name
 from shared_networks.training.finetune import INITIAL
 
 
 def new_bundle(
-    data: Path, folder: Path, network: str, modality: str | None, hardware: str | None, start_from: Path | None
+    data: Path, folder: Path, network: str, modality: str, hardware: str, start_from: Path | None
 ) -> list[str]:
     """Returns the reasons for the plan."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and is not empty. Choose another folder for the bundle.")
+    name = re.sub(r"[^\w.-]+", "-", own_name(folder)).replace("_v", "-v").strip(".-") or "bundle"
+    recipe, reasons = plan_for(data, name, network, modality, hardware, start_from)
+    write_bundle(recipe, folder)
+    if start_from:
+        write_bytes(folder / INITIAL, (start_from / MODEL).read_bytes())
+    return reasons
+
+
+def plan_for(
+    data: Path, name: str, network: str, modality: str, hardware: str, start_from: Path | None = None
+) -> tuple[Recipe, list[str]]:
+    """Check every case, then plan. An empty `modality` or `hardware` is found out."""
     hardware = hardware or ("gpu" if torch.cuda.is_available() else "cpu")
     check_choice("network", network, NETWORKS)
     check_choice("hardware", hardware, tuple(PATCH_VOXELS))
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists and is not empty. Choose another folder for the bundle.")
     like = None
     if start_from:
         configs = Configs(start_from, ["inference.json"], {})
@@ -40,15 +52,11 @@ def new_bundle(
         configs["network"]  # refuses a bundle without fitting weights
     dataset = read_dataset(data)
     facts = check_cases(dataset, None)
-    name = re.sub(r"[^\w.-]+", "-", own_name(folder)).replace("_v", "-v").strip(".-") or "bundle"
     recipe, reasons = plan(name, dataset, facts, _modality(dataset, facts, modality), network, hardware, like)
-    write_bundle(recipe, folder)
-    if start_from:
-        write_bytes(folder / INITIAL, (start_from / MODEL).read_bytes())
-    return [f"{len(facts)} cases ({dataset.layout}) passed every check.", *reasons]
+    return recipe, [f"{len(facts)} cases ({dataset.layout}) passed every check.", *reasons]
 
 
-def _modality(dataset: Dataset, facts: list[CaseFacts], given: str | None) -> Any:
+def _modality(dataset: Dataset, facts: list[CaseFacts], given: str) -> Any:
     if given:
         check_choice("modality", given, ("CT", "MR"))
     # Files that do not say are CT if they reach air's value.

@@ -42,6 +42,9 @@ def split_cases(cases: Sequence[Case], split: Split, fold: int) -> Parts:
         roles = _by_number(patients, split, fold, notes)
     else:
         roles = _by_rank(patients, split, fold, notes)
+    training = {patient: patients[patient] for patient, role in roles.items() if role == "train"}
+    if split.spare_validation and "validation" not in roles.values() and len(training) > 1:
+        roles |= _shuffled(training, split.count, 0, "validation")
     train, validation, test = (
         [case for patient, own in patients.items() if roles.get(patient) == role for case in own] for role in ROLES
     )
@@ -81,7 +84,7 @@ def _by_number(patients: Patients, split: Split, fold: int, notes: list[str]) ->
         notes.append(f"{unused} patients are in no list of the published split, and are not used.")
 
     training = {patient: patients[patient] for patient, role in roles.items() if role == "train"}
-    if lists.test and "test" not in roles.values() and len(training) > 1:
+    if lists.test and "test" not in roles.values() and len(training) > 1 and not split.spare_validation:
         roles |= _shuffled(training, split.count, fold % min(split.count, len(training)), "test")
         stand_ins = list(roles.values()).count("test")
         notes.append(

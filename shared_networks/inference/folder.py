@@ -166,9 +166,11 @@ class FolderEvaluator(SupervisedEvaluator):
     def _iteration(self, engine: Any, job: Any) -> dict:
         if job.item:
             self.inferer.scans_ahead = self.state.epoch_length - self.state.iteration  # type: ignore[attr-defined]
-            with job.stage("network"), torch.no_grad():
+            before = getattr(self.inferer, "engine_seconds", 0.0)
+            with job.stage("infer"), torch.no_grad():
                 job.item["pred"] = self.inferer(job.item["image"][None].to(self.state.device), self.network)[0].cpu()
-                job.outcome.engine = getattr(self.inferer, "engine_name", "")
+            job.outcome.engine = getattr(self.inferer, "engine_name", "")
+            job.outcome.seconds["network"] = round(getattr(self.inferer, "engine_seconds", 0.0) - before, 3)
         self.state.output = dict(job.item)
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         if self._writing:

@@ -1,7 +1,7 @@
 """The inferer of every bundle: windows on the fastest engine, streamed into a mask on the scan's grid."""
 
 import itertools
-import logging
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,6 @@ from shared_networks.inference.restore import Readout, restore
 from shared_networks.inference.windows import Windows
 from shared_networks.recipe import Inference, Task
 from shared_networks.values import checked
-
-log = logging.getLogger(__name__)
 
 
 class StreamingInferer(Inferer):
@@ -52,6 +50,7 @@ class StreamingInferer(Inferer):
         self.task, self.roi_size, self.skip_air = task, tuple(roi_size), checked("skip_air", skip_air, bool)
         self.engine, self.precision, self.bundle_root, self.outputs = engine, precision, bundle_root, outputs
         self.scans_ahead = 0  # set by whoever knows, so that an engine is built where it will repay
+        self.engine_seconds = 0.0  # over all calls. A GPU is not waited for.
         axes = [axis + 2 for axis in self.settings.mirror_axes]
         self._flips = [flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)]
         self._runners: list[Runner] = []
@@ -136,5 +135,7 @@ class StreamingInferer(Inferer):
         return windows.blend(image, predict, lambda: self._runners[0].batch_size, self._readout.weight.shape[1])
 
     def _predict(self, batch: Tensor, runner: Runner, flip: tuple[int, ...]) -> Tensor:
+        start = time.perf_counter()
         out = runner(batch.flip(flip)).flip(flip) if flip else runner(batch)
+        self.engine_seconds += time.perf_counter() - start
         return out if self._readout.gives_logits else out.float().softmax(1)

@@ -20,7 +20,7 @@ from shared_networks.inference.pipeline import ahead, apply
 from shared_networks.inference.transforms import Item
 from shared_networks.recipe import Task
 from shared_networks.scans.placement import assumed_spacing
-from shared_networks.training.cases import case_of
+from shared_networks.training.cases import case_of, image_key
 
 FORMAT = 1  # part of every key: raise it when preparation changes
 _POINTS_A_CLASS = 2000
@@ -40,6 +40,7 @@ class CachedCases(MonaiDataset):
         super().__init__(data, transform)
         self.task, self.folder = task, Path(bundle_root) / "runs" / "cache"
         self.keys: list[str] = []
+        self.image_keys: list[str] = []
 
     def prepare(self, others: Sequence[Item] = (), problems: Sequence[str] = ()) -> None:
         """Check these cases and the `others`, listing every problem at once, and fill the cache."""
@@ -47,6 +48,7 @@ class CachedCases(MonaiDataset):
         cases = [case_of(item, self.task) for item in items]
         keys = list(ahead(self._key, cases, _THREADS))
         self.keys = keys[: len(self.data)]
+        self.image_keys = [key.partition("-")[0] for key in self.keys]
         missing = [index for index, key in enumerate(keys) if not self._path(key, "points").exists()]
         missing = gathered(missing)[0][rank() :: world_size()]
         found = list(problems)
@@ -56,7 +58,9 @@ class CachedCases(MonaiDataset):
                 dataset = Dataset("", [cases[i] for i in missing], found, channels=channels, assumed_spacing_mm=spacing)
                 check_cases(dataset, self.task.label_values)
                 stored = ahead(lambda index: self._store(items[index], keys[index]), missing, _THREADS)
-                found += filter(None, tqdm(stored, "Preparing", len(missing), False, unit="case", delay=2))
+                found += filter(
+                    None, tqdm(stored, "Preparing", len(missing), False, unit="case", delay=2, disable=None)
+                )
         except InputError as error:
             found = [str(error)]
         if found := list(dict.fromkeys(problem for share in gathered(found) for problem in share)):
@@ -66,13 +70,12 @@ class CachedCases(MonaiDataset):
         return Cached(*(np.load(self._path(self.keys[index], part), mmap_mode="r") for part in Cached._fields))
 
     def _key(self, case: Case) -> str:
-        sources = [*case.images, case.label]
         try:
-            contents = [(content_key(source.paths), source.key, source.members) for source in sources]
+            images, label = image_key(case), content_key(case.label.paths)
         except OSError as error:
             raise InputError(f"{case.name}: {error}") from None
         reading = replace(case, name="", patient="", group="", images=(), label=None)  # type: ignore[arg-type]
-        return text_key(FORMAT, self.task.meaning(), contents, reading)
+        return f"{images}-{text_key(FORMAT, self.task.meaning(), label, reading)}"
 
     def _path(self, key: str, part: str) -> Path:
         return self.folder / f"{key}.{part}.npy"

@@ -12,6 +12,7 @@ from shared_networks.datasets.checks import read_case
 from shared_networks.datasets.layouts import read_dataset
 from shared_networks.datasets.splits import split_cases
 from shared_networks.errors import InputError
+from shared_networks.files import content_key, text_key
 from shared_networks.inference.transforms import Item, sources_of
 from shared_networks.recipe import Split, Task
 from shared_networks.scans.placement import assumed_spacing
@@ -46,6 +47,11 @@ def case_of(item: Mapping[str, Any], task: Task) -> Case:
         return item["case"]
     images = sources_of(item["image"], task)
     return Case(images[0].name, images[0].name, images, Source.of(item["label"]))
+
+
+def image_key(case: Case) -> str:
+    """Tells a case's images from any others, whatever they are called. Weights keep these for their training cases."""
+    return text_key([(content_key(source.paths), source.members) for source in case.images])[:12]
 
 
 class ReadCased(Transform):

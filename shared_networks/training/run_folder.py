@@ -68,8 +68,10 @@ class RunFolder:
                 "Make room, then run the same command to carry on."
             ) from None
 
-    def finish(self, network: nn.Module, task: Task, progress: Progress, facts: dict[str, Any]) -> None:
-        save_weights(self.weights, network.state_dict(), network, task, fold=self.fold, split=facts["split"])
+    def finish(
+        self, network: nn.Module, task: Task, progress: Progress, facts: dict[str, Any], trained_on: list[str]
+    ) -> None:
+        save_weights(self.weights, network.state_dict(), network, task, fold=self.fold, trained_on=sorted(trained_on))
         _plot_curves(self.path / "curves.png", progress)
         write_json(self.facts, {"format": FORMAT, "weights_sha256": file_sha256(self.weights), **facts})
         self.checkpoint.unlink(missing_ok=True)

@@ -16,29 +16,34 @@ from shared_networks.errors import InputError
 from shared_networks.evaluation.cases import Pair
 from shared_networks.evaluation.score import score_pairs
 from shared_networks.inference.folder import FolderEvaluator
+from shared_networks.inference.transforms import Item
 from shared_networks.inference.weights import MODEL, fold_weights, load_weights, read_weights
-from shared_networks.recipe import Split, Task
+from shared_networks.recipe import Task
 from shared_networks.scans.placement import assumed_spacing
 from shared_networks.scans.scan import Scan
-from shared_networks.training.cases import case_of
+from shared_networks.training.cases import case_of, image_key
 
 log = logging.getLogger(__name__)
 
 
 def load_fold_weights(
-    network: nn.Module, task: Task, split: Split, bundle_root: Path | str, fold: int, weights: Path | str | None = None
+    network: nn.Module,
+    task: Task,
+    bundle_root: Path | str,
+    fold: int,
+    held_out: Sequence[Item],
+    weights: Path | str | None = None,
 ) -> nn.Module:
-    """The bundle's weights if they are this fold's, else the fold's own. Another fold's have seen its cases."""
+    """The bundle's weights if they are this fold's, else the fold's own. Weights that saw a case do not score it."""
     root = Path(bundle_root)
     path = Path(weights) if weights else root / MODEL
     if not weights and read_weights(path)[1].get("fold", fold) != fold and fold_weights(root, fold).exists():
         path = fold_weights(root, fold)
-    stamp, wanted = read_weights(path)[1], {"fold": fold, "split": split.model_dump(mode="json")}
-    if any(stamp.get(fact, value) != value for fact, value in wanted.items()):
-        trained = f"on fold {stamp['fold']}" if stamp["fold"] != fold else "with another split"
+    stamp, cases = read_weights(path)[1], [case_of(item, task) for item in held_out]
+    if seen := [case.name for case in cases if image_key(case) in stamp.get("trained_on", ())]:
         raise InputError(
-            f"{path} was trained {trained}, so it may have seen the cases that fold {fold} holds out. "
-            "Evaluate with the --fold and the overlays that it was trained with, or train this fold."
+            f"{path} was trained, as fold {stamp['fold']}, on {len(seen)} of the cases that fold {fold} holds out "
+            f"here, such as {seen[0]}. Evaluate with the fold and the dataset that it was trained with, or train again."
         )
     log.info("Scoring %s", path)
     return load_weights(network, task, root, path)

@@ -177,7 +177,7 @@ class Trainer(SupervisedTrainer):
             share = 1.0 if left < passed / 2 else progress.share + (1 - progress.share) * passed / (passed + left)
             count = _VALIDATION_SHARE * budget.minutes * 60 / max(progress.validation_seconds, 1e-3)
         else:
-            share, count = progress.step / (budget.steps or 1), (budget.steps or 0) / 100
+            share, count = progress.step / (budget.steps or 1), (budget.steps or 0) / (4 * self.epoch_steps)
             left = ((budget.steps or 0) - progress.step) * float(np.mean(self._step_seconds))
         count = min(max(1, int(count)), _MOST_VALIDATIONS)
         validate = math.floor(share * count + 1e-9) > math.floor(progress.validated_share * count + 1e-9)
@@ -234,8 +234,7 @@ class Trainer(SupervisedTrainer):
         progress.validated_share = progress.share
         if not len(self.validator.dataset):
             return
-        with torch.random.fork_rng([]):
-            self.validator.run(cases=progress.validation_cases or None)
+        self.validator.run(cases=progress.validation_cases or None)
         scores = self.state.metrics = self.validator.state.metrics | {"step": progress.step}
         progress.validation_seconds = self.clock() - start
         progress.validations.append((progress.step, scores["dice"]))
@@ -264,7 +263,7 @@ class Trainer(SupervisedTrainer):
         if not self.folder.finished:
             if self.watch:
                 self.watch.bar.close()
-            self.folder.finish(self.network, self.task, self.progress, self._facts())
+            self.folder.finish(self.network, self.task, self.progress, self._facts(), self.dataset.image_keys)
             if best := self.progress.best:
                 log.info(
                     "Validation Dice is %.2f on %d cases, at step %d.", 100 * best["dice"], best["cases"], best["step"]

@@ -45,7 +45,11 @@ class Validator(SupervisedEvaluator):
         self.data_loader = ahead(lambda item: apply(self.dataset.transform, item), share)
         self.state.epoch_length = len(share)
         if share:
+            engines = logging.getLogger("shared_networks.engines")
+            level = engines.level
+            engines.setLevel(logging.WARNING)  # each validation would name its engine across the progress bar
             super().run(global_epoch)
+            engines.setLevel(level)
         results = [result for part in gathered(self._results) for result in part]
         columns = zip(self.task.structures, zip(*(scores for scores, _ in results), strict=True), strict=True)
         scored = {structure.name: [s for s in scores if s is not None] for structure, scores in columns}

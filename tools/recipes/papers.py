@@ -254,7 +254,6 @@ SETTINGS = {
         departures=(
             _NO_LABEL_CROP,
             "Training patches stay within 15 voxels of the label in plane. The authors' crops leave 10 to 19.",
-            "A prepared HDF5 crop is z-scored again. The authors z-score only the whole scan, before the crop.",
             _ASSUMED_ORIENTATION,
         ),
         limits=(

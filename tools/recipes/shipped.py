@@ -1,0 +1,51 @@
+"""Every bundle in `bundles/`: the papers' fourteen, and the hippocampus one."""
+
+from shared_networks.datasets.plan_training import fast_training
+from shared_networks.recipe import Credits, Profile, Recipe, Split, Structure, Task
+from tools.recipes.networks import network
+from tools.recipes.papers import LHUNET_PAPER, PAPER_RECIPES
+
+HIPPOCAMPUS = Recipe(
+    name="lhunet_hippocampus",
+    description="LHU-Net for segmenting the anterior and posterior hippocampus in a small crop of a T1-weighted MRI.",
+    task=Task(
+        modality="MR",
+        channels=("T1",),
+        structures=(Structure(value=1, name="anterior"), Structure(value=2, name="posterior")),
+        spacing_mm=(1, 1, 1),
+    ),
+    profile=Profile(
+        spacing_mm=((1, 1, 1), (1, 1, 1)),
+        extent_mm=((24, 40, 31), (47, 59, 43)),
+        volumes_ml=((1.054, 2.593), (0.993, 2.169)),
+    ),
+    network=network(
+        "LHUNet",
+        1,
+        3,
+        (40, 56, 40),
+        widths=[8, 16, 32, 48, 64],
+        strides=[2, 2, 2, 1],
+        attention="SC",
+        projections=32,
+        heads=4,
+        up_kernels=3,
+        out_kernel=3,
+        dropout=0.0,
+        head_layout="aligned",
+    ),
+    split=Split(count=10, numbers_per_patient=2),
+    training=fast_training(batch_size=2, thick_slices=False, mirror_axes=(2,)).but(keep="last"),
+    credits=Credits(
+        dataset="Medical Segmentation Decathlon, Task04 (hippocampus)",
+        source="Vanderbilt University Medical Center (Antonelli et al., Nature Communications 13:4128, 2022)",
+        terms="CC BY-SA 4.0",
+        references=(LHUNET_PAPER,),
+        limits=(
+            "The scan must be a crop of about 35×50×35 mm around one hippocampus. A whole head is refused.",
+            "All training scans are from one centre.",
+        ),
+    ),
+)
+
+RECIPES: dict[str, Recipe] = {HIPPOCAMPUS.name: HIPPOCAMPUS, **PAPER_RECIPES}
