@@ -193,6 +193,7 @@ class Training(Facts):
     foreground_share: Fraction = 0.0  # of each batch, centred on a labelled voxel
     label_crop_margin: int | None = None  # training patches stay within this many voxels of the label's box, in plane
     average_share: Fraction = 0.0  # weights are averaged over about this share of the steps so far
+    prime_classifier: bool = False  # start it with a feature for each class, and a bias toward the background
     mixed_precision: bool = True
     keep: Literal["last", "best_dice", "lowest_loss"] = "best_dice"  # judged on validation cases, never on test cases
 

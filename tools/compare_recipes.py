@@ -16,7 +16,7 @@ from typing import Any
 
 import fire
 
-from shared_networks.recipe import Augment, Recipe
+from shared_networks.recipe import Recipe
 
 
 def variants(base: Recipe) -> dict[str, Recipe]:
@@ -29,30 +29,17 @@ def variants(base: Recipe) -> dict[str, Recipe]:
         return trained(optimiser=training.optimiser.but(**changes))
 
     def built(**changes: Any) -> Recipe:
-        patch = changes.get("patch_size", network.patch_size)
-        return base.but(network=network.but(arguments=network.arguments | changes, patch_size=patch))
+        return base.but(network=network.but(arguments=network.arguments | changes))
 
-    turned = [
-        step.but(range=(-180, 180), axes=(0,)) if step.kind == "rotate" else step for step in training.augmentation
-    ]
-    thick = base.task.slices_first
     return {
         "planned": base,
-        "AdamW 0.005": optimised(kind="adamw", learning_rate=0.005),
-        "SGD 0.01": optimised(kind="sgd", learning_rate=0.01, momentum=0.99, weight_decay=3e-5, clip_norm=12),
-        "Muon 0.004": optimised(learning_rate=0.004),
-        "Muon 0.025": optimised(learning_rate=0.025),
-        "no averaging": trained(average_share=0),
-        "only mirroring": trained(augmentation=[step for step in training.augmentation if step.kind == "mirror"]),
-        "any turn and flip": trained(augmentation=[*turned, Augment(kind="mirror", probability=0.5)]),
-        "authors' head layout": built(head_layout="authors"),
-        "one hybrid level": built(attention="C"),
-        "narrow": built(widths=[4, 8, 32, 48, 64], attention="C"),
-        "wide": built(widths=[16, 24, 48, 64, 64], attention="C"),
-        "small patch": built(patch_size=[6, 96, 96] if thick else [32, 32, 32], attention="C"),
-        "small patch, narrow": built(
-            patch_size=[6, 96, 96] if thick else [32, 32, 32], widths=[4, 8, 32, 48, 64], attention="C"
-        ),
+        "AdamW in place of Muon": optimised(kind="adamw", learning_rate=0.005),
+        "twice the learning rate": optimised(learning_rate=2 * training.optimiser.learning_rate),
+        "no weight averaging": trained(average_share=0),
+        "no augmentation but mirroring": trained(augmentation=[a for a in training.augmentation if a.kind == "mirror"]),
+        "widths 8, 16 at the finest levels": built(widths=[8, 16, *network.arguments["widths"][2:]]),
+        "attention SC, aligned heads": built(attention="SC"),
+        "attention SC, authors' heads": built(attention="SC", head_layout="authors"),
     }
 
 
@@ -68,8 +55,7 @@ def plan(data: str, folder: str, minutes: float, networks: Sequence[str] = ()) -
     for index, (name, recipe) in enumerate(recipes.items()):
         size = json.dumps([recipe.network.arguments | {"head_layout": ""}, recipe.training.batch_size])
         timed[size] = timed.get(size) or _step_seconds(recipe)
-        scored = recipe.but(split=recipe.split.but(count=5), training=recipe.training.but(keep="last"))
-        write_bundle(scored, Path(folder, str(index)))
+        write_bundle(recipe.but(training=recipe.training.but(keep="last")), Path(folder, str(index)))
         trials.append(
             {"name": name, "steps": round(0.88 * 60 * minutes / timed[size])}
         )  # the rest starts and validates
@@ -88,11 +74,11 @@ def run(data: str, folder: str, parallel: int = 1) -> None:
             result = f"failed: {done.stderr[-1500:]}"
         else:
             facts = json.loads((bundle / "models/training.json").read_text())
-            result = f"{100 * facts['validation']['dice']:.2f} | {facts['minutes']} min"
+            result = f"{100 * facts['validation']['dice']:.2f}"
         print(f"| {trial['name']} | {trial['steps']} | {result} |", flush=True)
 
     with ThreadPoolExecutor(parallel) as pool:
-        list(pool.map(train, [index for index, trial in enumerate(trials) if trial["steps"]]))
+        list(pool.map(train, range(len(trials))))
 
 
 def _step_seconds(recipe: Recipe) -> float:

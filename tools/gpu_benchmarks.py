@@ -168,3 +168,25 @@ def tensorrt(name: str) -> Iterator[Way]:
         engine = load_tensorrt_engine(network, window_shape, DEVICE, Path(bundle))
     windows = seeded_windows(window_shape, engine.batch_size).to(DEVICE)
     yield Way(f"{engine.name}, batch {len(windows)}", lambda: partial(engine, windows), len(windows))
+
+
+def file_to_file() -> Iterator[Way]:
+    """A 512×512×134 CT through a warm `Segmenter`, with no window skipped."""
+    import nibabel
+
+    from shared_networks import Segmenter
+    from tools.benchmark import runnable_copy
+
+    scratch = TemporaryDirectory()
+    voxels = F.interpolate(torch.rand(1, 1, 64, 64, 34), (512, 512, 134), mode="trilinear")[0, 0] * 900 - 500
+    voxels[:16] = -1000
+    affine = torch.diag(torch.tensor([0.76, 0.76, 3, 1])).numpy()
+    nibabel.save(nibabel.Nifti1Image(voxels.short().numpy(), affine), Path(scratch.name, "ct.nii.gz"))
+    segmenter = Segmenter(runnable_copy("lhunet_synapse", Path(scratch.name)), overwrite=True)
+
+    def work() -> None:
+        (outcome,) = segmenter.segment(Path(scratch.name, "ct.nii.gz"), Path(scratch.name, "out"))
+        if outcome.error:
+            raise AssertionError(outcome.error)
+
+    yield Way("lhunet_synapse, warm process", lambda: work)

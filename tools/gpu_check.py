@@ -26,6 +26,7 @@ NETWORKS = ("lhunet_synapse", "unetrpp_synapse", "vfa_synapse", "fvfa_synapse")
 PER_NETWORK = ("inference", "training", "tensorrt")
 GIB_FOR_A_SECTION = 6
 REPEATS = 7
+CT_MS = 2000
 # For a benchmark's last way against its first: the least speed-up, and the greatest share of the memory.
 TARGETS = {"window_attention": (5.0, 0.25), "inference": (3.0, None)}
 
@@ -39,7 +40,12 @@ class Outcome:
 
 def all_sections() -> list[str]:
     tests = [f"tests:{path.stem.removeprefix('test_')}" for path in sorted(ROOT.glob("tests/gpu/test_*.py"))]
-    return [*(f"{kind}:{network}" for kind in PER_NETWORK for network in NETWORKS), "window_attention", *tests]
+    return [
+        *(f"{kind}:{network}" for kind in PER_NETWORK for network in NETWORKS),
+        "window_attention",
+        "file_to_file",
+        *tests,
+    ]
 
 
 @contextmanager
@@ -63,6 +69,8 @@ def work(section: str, logs: Path, profile: bool) -> None:
             sys.exit(pytest.main(["-q", "--tb=short", "-p", "no:cacheprovider", f"tests/gpu/test_{arguments[0]}.py"]))
         from tools import gpu_benchmarks
 
+        if kind == "file_to_file":
+            gpu_benchmarks.torch.set_num_threads(os.cpu_count() or 1)
         logging.basicConfig(format="%(relativeCreated)6.0f ms %(message)s")
         logging.getLogger("shared_networks").setLevel(logging.INFO)
         ways = list(getattr(gpu_benchmarks, kind)(*arguments))
@@ -97,6 +105,8 @@ def run(section: str, logs: Path, profile: bool, deadline: float) -> Outcome:
 
 def verdict(section: str, rows: list[dict[str, Any]]) -> str:
     speed, memory = TARGETS.get(section.partition(":")[0], (None, None))
+    if section == "file_to_file":
+        return f"{'met' if rows[0]['ms'] < CT_MS else 'MISSED'} the target of {CT_MS} ms"
     if speed is None:
         return "ran"
     met = rows[0]["ms"] >= speed * rows[-1]["ms"] and (memory is None or rows[-1]["mib"] <= memory * rows[0]["mib"])

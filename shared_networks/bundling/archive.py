@@ -16,8 +16,8 @@ from shared_networks.files import SCRATCH_PREFIX, atomic, cache_dir, file_sha256
 MAX_BUNDLE_BYTES = 4 * 2**30  # packed, and unpacked
 _PACKAGE = Path(__file__).parents[1]
 # Named one by one, so that no run, mask or export gets in.
-_PACKED = ("configs/*.json", "configs/logging.conf", "docs/README.md", "docs/overlay.png", "LICENSE")
-_PACKED += ("models/model.pt", "models/training.json")  # type: ignore[assignment]
+_PACKED = ["configs/*.json", "configs/logging.conf", "docs/README.md", "docs/overlay.png", "LICENSE"]
+_PACKED += ["models/model.pt", "models/training.json"]
 _SOURCES = (".py", ".html", ".css", ".js", ".json")
 
 

@@ -73,8 +73,8 @@ def _weights_section(root: Path) -> str:
     facts = json.loads((root / FACTS).read_bytes()) if (root / FACTS).exists() else {}
     if not (root / MODEL).exists():
         body = (
-            "This bundle has **no weights**, and refuses to segment. Train it with `leanseg train BUNDLE DATA`, or, for "
-            "a paper's bundle, take the authors' checkpoint with `leanseg import-weights CHECKPOINT BUNDLE`."
+            "This bundle has **no weights**, and refuses to segment. Train it with `leanseg train BUNDLE DATA`, or, "
+            "for a paper's bundle, take the authors' checkpoint with `leanseg import-weights CHECKPOINT BUNDLE`."
         )
     elif facts.get("weights_sha256") != file_sha256(root / MODEL):
         body = "`models/model.pt` was not made by this bundle's training or import, so nothing is known about it."

@@ -125,7 +125,7 @@ def _inference(recipe: Recipe) -> Config:
     options = _segmenting_options(recipe, recipe.inference)
     network = _ours("load_weights", "task", "bundle_root", "weights", "ensemble", network="@network_def")
     return {
-        **_head(recipe, output_dir="$f'{@bundle_root}/eval'", **files, ensemble=False, **options),
+        **_head(recipe, output_dir="$str(@bundle_root) + '/eval'", **files, ensemble=False, **options),
         "outputs": _ours("Outputs.from_options", "output_dir", *files),
         **_segmenting("", _ours("list_scans", "dataset_dir", "task", "outputs"), network),
         "run": ["$@evaluator.run()"],
@@ -193,11 +193,11 @@ def _evaluate(recipe: Recipe) -> Config:
         held_out="$@cases.held_out",
     )
     return {
-        "output_dir": "$f'{@bundle_root}/eval/fold_{@fold}'",
+        "output_dir": "$str(@bundle_root) + '/eval/fold_' + str(@fold)",
         "protocol": "leanseg",
         "scored_values": list(paper.scored_values) if paper else [],
         **_segmenting_options(recipe, paper.inference if paper else recipe.inference),
-        "outputs": _ours("Outputs.from_options", "overwrite", output_dir="$f'{@output_dir}/masks'", report=False),
+        "outputs": _ours("Outputs.from_options", "overwrite", output_dir="$str(@output_dir) + '/masks'", report=False),
         "validate": _segmenting("validate#", "$@cases.held_out", network),
         "scorer": _ours(
             "Scorer",

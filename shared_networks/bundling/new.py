@@ -19,7 +19,7 @@ from shared_networks.inference.weights import MODEL
 from shared_networks.nets.arguments import check_choice
 from shared_networks.recipe import Network, Recipe
 from shared_networks.scans.source import own_name
-from shared_networks.training.finetune import INITIAL
+from shared_networks.training.start import INITIAL
 
 
 def new_bundle(

@@ -49,7 +49,7 @@ def plan(
         network = like[1].but(arguments=like[1].arguments | {"out_channels": classes})
     else:
         typical = np.percentile(shapes, 75, axis=0)
-        network = plan_network(kind, hardware, typical, task.spacing_mm, len(task.channels), classes)
+        network = plan_network(kind, hardware, typical.tolist(), task.spacing_mm, len(task.channels), classes)
         reasons.append(
             f"Patch {_times(network.patch_size)} and widths {network.arguments['widths']}: sized for a "
             f"{hardware.upper()}, and for scans of about {_times(typical.round())} voxels."
@@ -150,7 +150,8 @@ def _task(dataset: Dataset, facts: Sequence[CaseFacts], modality: Literal["CT", 
 
 def _mirroring(facts: Sequence[CaseFacts], task: Task) -> tuple[Axes, str]:
     """Only left and right are mirrored, and not where they tell two structures apart."""
-    axis = next(index for index, letter in enumerate(task.axes) if letter in "RL")
+    axes: Axes = (0, 1, 2)
+    axis = next(axis for axis in axes if task.axes[axis] in "RL")
     unsided = {value: _SIDE.sub("", name.lower()) for value, name in task.label_names.items()}
     for one, other in itertools.combinations(task.label_names, 2):
         both = [fact for fact in facts if one in fact.centroids_mm and other in fact.centroids_mm]

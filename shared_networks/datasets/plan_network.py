@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from shared_networks.recipe import Network
+from shared_networks.scans.orientation import THICK
 
 NETWORKS = ("lhunet", "unetrpp", "vfa", "fvfa")
-PATCH_VOXELS = {"cpu": 140_000, "gpu": 1_100_000}
-_LHUNET_WIDTHS = {"cpu": (8, 16, 32, 48, 64, 64), "gpu": (16, 32, 48, 64, 96, 128)}
+# Between these, a patch holds a tenth of a scan: on a CPU, many small steps learn more than a few large ones.
+PATCH_VOXELS = {"cpu": (33_000, 260_000), "gpu": (600_000, 1_100_000)}
+_LHUNET_WIDTHS = {"cpu": (4, 8, 32, 48, 64, 64), "gpu": (16, 32, 48, 64, 96, 128)}
 _UNETRPP_WIDTHS = {"cpu": (16, 32, 64), "gpu": (32, 64, 128, 256)}
 _SMALLEST_SIDE = 4  # of the deepest grid
 
@@ -20,14 +22,14 @@ def plan_network(
 ) -> Network:
     """`shape` is a typical scan's, at `spacing_mm`."""
     arguments: dict[str, Any]
-    sides = _sides(shape, spacing_mm, PATCH_VOXELS[hardware])
+    sides = _sides(shape, spacing_mm, np.clip(math.prod(shape) / 10, *PATCH_VOXELS[hardware]))
     if kind == "lhunet":
         strides = _strides(sides, spacing_mm, len(_LHUNET_WIDTHS[hardware]) - 1)
         unit = np.prod(strides, 0)
         arguments = {
             "widths": list(_LHUNET_WIDTHS[hardware][: len(strides) + 1]),
             "strides": strides,
-            "attention": "SC",
+            "attention": "C" if hardware == "cpu" else "SC",
             "projections": 32,
             "heads": 4,
             "up_kernels": 3,
@@ -60,17 +62,19 @@ def plan_network(
     )
 
 
-def _sides(shape: Sequence[float], spacing_mm: Sequence[float], voxels: int) -> np.ndarray:
-    """The whole scan, cut down along its longest side in millimetres until it fits."""
-    sides = np.array(shape, float)
+def _sides(shape: Sequence[float], spacing_mm: Sequence[float], voxels: float) -> np.ndarray:
+    """The whole scan, cut down along its longest side in millimetres until it fits. Thick slices count double."""
+    sides, spacing = np.array(shape, float), np.array(spacing_mm, float)
+    spacing[spacing >= THICK * np.median(spacing)] *= 2
     while sides.prod() > voxels:
-        sides[np.argmax(sides * spacing_mm)] *= 0.98
+        sides[np.argmax(sides * spacing)] *= 0.98
     return sides
 
 
 def _strides(sides: np.ndarray, spacing_mm: Sequence[float], most: int) -> list[list[int]]:
     """Halve the axes that are still fine and long enough. A last level keeps its size, if the patch is small."""
-    strides, spacing = [], np.array(spacing_mm, float)
+    strides: list[list[int]] = []
+    spacing = np.array(spacing_mm, float)
     while len(strides) < most and (long := sides >= 2 * _SMALLEST_SIDE).any():
         step = np.where(long & (spacing < 2 * spacing[long].min()), 2, 1)
         strides.append(step.tolist())

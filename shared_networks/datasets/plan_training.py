@@ -32,4 +32,5 @@ def fast_training(
         ),
         foreground_share=0.5,
         average_share=0.05,
+        prime_classifier=True,
     )

@@ -9,7 +9,7 @@ from shared_networks.errors import InputError
 if TYPE_CHECKING:
     import onnx
 
-_INSTALL = "Run: pip install 'leanseg[tensorrt]'"
+_INSTALL = "Run: pip install 'tensorrt>=10'"
 
 
 def import_tensorrt() -> Any:

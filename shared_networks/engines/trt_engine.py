@@ -69,7 +69,7 @@ class ScriptEngine:
         try:
             import_module("torch_tensorrt")  # defines the class that the file holds
         except Exception as error:  # it raises a bare Exception when TensorRT is missing
-            raise UnusableEngine(f"it needs torch-tensorrt: pip install 'leanseg[monai-trt]' ({error})") from error
+            raise UnusableEngine(f"it needs torch-tensorrt, from leanseg's monai-trt extra ({error})") from error
         self._module = torch.jit.load(path, map_location=device)
 
     @torch.no_grad()

@@ -103,7 +103,7 @@ class FolderEvaluator(SupervisedEvaluator):
         self._outcomes: list[Outcome] = []
         self._writing: Future | None = None
 
-    def run(self, global_epoch: int = 1) -> None:
+    def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         failed = [outcome.name for outcome in self.segment() if outcome.error]
         if failed:
             raise SystemExit(f"{len(failed)} scan(s) failed: {', '.join(failed)}. volumes.csv gives each cause.")

@@ -71,7 +71,7 @@ class StreamingInferer(Inferer):
         images = inputs.as_subclass(Tensor).float()
         with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
             self.load(network, images.device)
-            if not isinstance(origin, Origin) or images.shape[2:] != origin.filled.shape:
+            if origin is None or images.shape[2:] != origin.filled.shape:
                 return torch.stack([self._scores(image) for image in images])
             return self._mask(images[0], origin)
 

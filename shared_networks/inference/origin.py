@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 from torch import Tensor
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from shared_networks.recipe import Task
 from shared_networks.scans.placement import Placement
@@ -16,7 +15,7 @@ from shared_networks.scans.scan import Header
 _KEY = "leanseg_origin"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Origin:
     name: str  # the stem of the outputs
     header: Header
@@ -28,11 +27,10 @@ class Origin:
     windows_run: int = 0
     windows_skipped: int = 0
 
-    def __deepcopy__(self, memo: dict) -> Self:
-        return self  # MONAI copies metadata at every operation
-
     def attach(self, tensor: Tensor, affine: np.ndarray, **meta: Any) -> MetaTensor:
-        meta |= {_KEY: self, "filename_or_obj": str(self.header.sources[0].paths[0])}
+        ticket = _Ticket(self.name)
+        ticket.origin = self
+        meta |= {_KEY: ticket, "filename_or_obj": str(self.header.sources[0].paths[0])}
         return MetaTensor(tensor, affine=torch.from_numpy(affine), meta=meta)
 
     def network_affine(self) -> np.ndarray:
@@ -51,10 +49,16 @@ class Origin:
         return np.zeros((frames, *self.header.grid.shape[::-1]), kind).transpose(0, 3, 2, 1)
 
 
+class _Ticket(str):
+    """Text, because that alone passes unchanged through MONAI's collating and decollating."""
+
+    origin: Origin
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return self
+
+
 def origin_of(tensor: Any) -> Origin | None:
     """Of one image, or of a batch of one."""
     found = getattr(tensor, "meta", {}).get(_KEY)
-    return found[0] if isinstance(found, list) and len(found) == 1 else found
-
-
-default_collate_fn_map[Origin] = lambda batch, **_: list(batch)
+    return getattr(found[0] if isinstance(found, list | tuple) and len(found) == 1 else found, "origin", None)

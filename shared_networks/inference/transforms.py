@@ -19,7 +19,6 @@ from shared_networks.scans.find import find_scans
 from shared_networks.scans.guards import check_header, check_intensities, mask_flags
 from shared_networks.scans.placement import Placement, assumed_spacing, bounding_box, network_input
 from shared_networks.scans.read import read_header, read_scan
-from shared_networks.scans.scan import Scan
 from shared_networks.scans.source import Source
 from shared_networks.scans.write import write_mask
 from shared_networks.values import checked
@@ -29,6 +28,8 @@ Item = dict[str, Any]
 
 def sources_of(image: Any, task: Task) -> tuple[Source, ...]:
     """One scan's files in channel order, from a path (of a file, a series or a case's folder) or a list of them."""
+    if hasattr(image, "meta"):  # MONAI Label puts its own reader first
+        image = image.meta["filename_or_obj"]
     if isinstance(image, Path | str) and Path(image).is_dir():
         found = find_scans(image, task.channels)
         if len(found.scans) == 1 and not found.problems:
@@ -60,8 +61,6 @@ class PrepareScand(Transform):
 
     def __call__(self, data: Mapping[str, Any]) -> Item:
         scan = data["image"]
-        if not isinstance(scan, Scan):  # MONAI Label and Deploy put their own reader first
-            scan = ReadScand(self.task, self.profile)({"image": scan.meta["filename_or_obj"]})["image"]
         flags = check_header(scan.header, self.task, self.profile)
         check_intensities(scan, self.task)
         placement = Placement.of(scan.header, self.task, scan.voxels)
@@ -134,7 +133,7 @@ class SaveMaskd(Transform):
 
 def _origin(data: Mapping[str, Any]) -> Origin:
     origin = origin_of(data["pred"]) or origin_of(data.get("image"))
-    if not isinstance(origin, Origin):
+    if origin is None:
         raise ValueError('Postprocessing needs the "image" that preprocessing gave, with its metadata, beside "pred".')
     return origin
 

@@ -75,7 +75,8 @@ class Windows:
 
     def _finish(self, sums: Tensor, start: int) -> Tensor:
         firsts = [before - start * (axis == self.axis) for axis, before in enumerate(self.before)]
-        sums = sums[(..., *(slice(max(0, first), first + n) for first, n in zip(firsts, self.shape, strict=True)))]
+        z, y, x = (slice(max(0, first), first + n) for first, n in zip(firsts, self.shape, strict=True))
+        sums = sums[:, z, y, x]
         if not self.skipped:
             return sums[:-1].div_(sums[-1])
         unreached = sums[-1] == 0

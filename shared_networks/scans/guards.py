@@ -84,8 +84,8 @@ def _check_size(header: Header, orientation: Orientation, profile: Profile) -> l
     largest = profile.extent_mm[1]
     if np.prod(extent / largest) > REFUSED_EXTENT**3:
         raise InputError(
-            f"{header.sources[0]}: it spans {_triple(extent)} mm, over {REFUSED_EXTENT} times the largest training scan "
-            f"({_triple(largest)} mm). Crop it to a box of about that size around the structures."
+            f"{header.sources[0]}: it spans {_triple(extent)} mm, over {REFUSED_EXTENT} times the largest "
+            f"training scan ({_triple(largest)} mm). Crop it to a box of about that size around the structures."
         )
     return [
         f"The {what} is {_triple(found)} mm; the training scans have {_triple(least)} to {_triple(most)} mm."

@@ -29,14 +29,18 @@ class Orientation:
         order = max(orders, key=lambda order: np.abs(cosines[range(3), order]).sum())
         return cls(order, tuple(bool(cosine < 0) for cosine in cosines[range(3), order]))
 
+    @property
+    def _flips(self) -> tuple[int, ...]:
+        return tuple(axis - 3 for axis in range(3) if self.flipped[axis])
+
     def view(self, array: np.ndarray) -> np.ndarray:
         """(..., i, j, k) seen as (..., z, y, x)."""
         turned = np.moveaxis(array, [axis - 3 for axis in self.order], (-3, -2, -1))
-        return np.flip(turned, [axis - 3 for axis in range(3) if self.flipped[axis]])
+        return np.flip(turned, self._flips)
 
     def stored(self, array: np.ndarray) -> np.ndarray:
         """(..., z, y, x) seen as (..., i, j, k)."""
-        unflipped = np.flip(array, [axis - 3 for axis in range(3) if self.flipped[axis]])
+        unflipped = np.flip(array, self._flips)
         return np.moveaxis(unflipped, (-3, -2, -1), [axis - 3 for axis in self.order])
 
     def stored_box(self, box: tuple[slice, ...], shape: tuple[int, ...]) -> tuple[slice, slice, slice]:

@@ -59,7 +59,8 @@ class Placement:
 
     def seen(self, array: np.ndarray) -> np.ndarray:
         """A view of (..., i, j, k) as the box's (..., z, y, x)."""
-        return self.orientation.view(array)[(..., *self.box)]
+        z, y, x = self.box
+        return self.orientation.view(array)[..., z, y, x]
 
     def classes(self, labels: np.ndarray, task: Task) -> Tensor:
         """The user's label values (i, j, k), all of them the task's, as class numbers on the network's grid."""
@@ -76,7 +77,7 @@ def assumed_spacing(task: Task) -> tuple[float, float, float]:
 
 def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
     """Around the true voxels of a volume; empty if there are none."""
-    plane = mask.any(0)
+    plane = np.asarray(mask.any(0))
     found = [np.flatnonzero(line) for line in (mask.any((1, 2)), plane.any(1), plane.any(0))]
     return tuple(slice(int(line[0]), int(line[-1]) + 1) for line in found if len(line))
 
@@ -89,7 +90,7 @@ def is_prepared(scan: Scan) -> bool:
 def network_input(scan: Scan, placement: Placement, task: Task, device: torch.device) -> tuple[Tensor, Tensor]:
     """The image (channels or frames, z, y, x), and where (z, y, x) it holds more than air or empty background."""
     stored = placement.seen(scan.voxels)
-    flips = [axis for axis, stride in enumerate(stored.strides) if stride < 0]  # torch has no negative strides
+    flips = tuple(axis for axis, stride in enumerate(stored.strides) if stride < 0)  # torch has no negative strides
     image = torch.from_numpy(np.flip(stored, flips) if stored.flags.writeable else np.flip(stored, flips).copy())
     image = image.to(device).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     image = image.flip(flips) if flips else image

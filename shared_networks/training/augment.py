@@ -22,8 +22,8 @@ def augment(
     volumes = images.flatten(0, 1)
     for step in steps:
         if change := _CHANGES.get(step.kind):
-            chosen = crops.rng.random((len(images), 1)) < step.probability
-            chosen = np.flatnonzero(chosen & (crops.rng.random(images.shape[:2]) < step.channel_probability))
+            samples = crops.rng.random((len(images), 1)) < step.probability
+            chosen = np.flatnonzero(samples & (crops.rng.random(images.shape[:2]) < step.channel_probability))
             if len(chosen):
                 index = _sent(chosen, device)
                 volumes[index] = change(volumes[index], crops.rng.uniform(*step.range, len(chosen)), step)
@@ -33,7 +33,7 @@ def augment(
 def _turned(crops: Crops, patch: Sequence[int], class_count: int, device: torch.device) -> tuple[Tensor, Tensor]:
     wide_images, wide_classes = (tensor.to(device, non_blocking=True) for tensor in crops[:2])
     size = np.array(wide_classes.shape[1:])
-    centre = (..., *(slice(first, first + side) for first, side in zip((size - patch) // 2, patch, strict=True)))
+    centre: tuple = (..., *(slice(first, first + side) for first, side in zip((size - patch) // 2, patch, strict=True)))
     images, classes = wide_images[centre].float().contiguous(), wide_classes[centre].long().contiguous()
     moved = np.flatnonzero((crops.matrices != np.eye(3)).any((1, 2)))
     if not len(moved):

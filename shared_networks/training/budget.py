@@ -1,14 +1,22 @@
 """How long a run lasts, how far along it is, and the learning rate there."""
 
 import math
+import statistics
 import time
+from collections import deque
+from typing import NamedTuple
 
 import psutil
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from shared_networks.recipe import Facts, Optimiser
+from shared_networks.training.run_folder import Progress
 
 DEFAULT_MINUTES = 30.0
+_VALIDATION_SHARE = 0.04  # of a timed run
+_EPOCHS_A_VALIDATION = 4  # at least, in a run of fixed steps
+_MOST_VALIDATIONS = 10
+_CLOSING_SECONDS = 3.0
 _LONGEST_START_UP = 20  # seconds: an older process was doing something else
 
 
@@ -34,6 +42,56 @@ class Clock:
 
     def __call__(self) -> float:
         return time.monotonic() - self._zero
+
+
+class Due(NamedTuple):
+    share: float  # of the schedule that now lies behind
+    seconds_left: float
+    validation: bool
+    validation_cases: int  # 0 for all
+    checkpoint: bool
+
+
+class Pace:
+    """Says after each step how far the run is, and what is due. A timed run keeps back time for its last validation."""
+
+    def __init__(
+        self, budget: Budget, clock: Clock, progress: Progress, epoch_steps: int, cases: int, steps_a_case: float
+    ) -> None:
+        self.budget, self.clock, self.progress = budget, clock, progress
+        self.epoch_steps, self.cases, self.steps_a_case = epoch_steps, cases, steps_a_case
+        self._step_seconds: deque[float] = deque(maxlen=50)
+        self._saved_at = self._started_at = clock()
+
+    def start_step(self) -> None:
+        self._started_at = self.clock()
+
+    def after_step(self) -> Due:
+        budget, before, now = self.budget, self.progress.share, self.clock()
+        self._step_seconds.append(passed := now - self._started_at)
+        if budget.minutes:
+            allowance = _VALIDATION_SHARE * budget.minutes * 60
+            cases, cost = self._validation(allowance)
+            left = budget.minutes * 60 - _CLOSING_SECONDS - 1.2 * cost - now
+            share = 1.0 if left <= passed / 2 else before + (1 - before) * passed / (passed + left)
+            count = allowance / max(cost, 1e-3)
+        else:
+            steps, step = budget.steps or 1, self.progress.step
+            cases, share, left = 0, step / steps, (steps - step) * statistics.fmean(self._step_seconds)
+            count = steps / (_EPOCHS_A_VALIDATION * self.epoch_steps)
+        count = min(max(1, int(count)), _MOST_VALIDATIONS)
+        validation = share >= 1 or math.floor(share * count + 1e-9) > math.floor(before * count + 1e-9)
+        if checkpoint := now - self._saved_at >= budget.checkpoint_seconds:
+            self._saved_at = now
+        return Due(share, left, validation, cases, checkpoint)
+
+    def _validation(self, allowance: float) -> tuple[int, float]:
+        """How many cases validate, and the seconds that takes: a guess, until one validation has been timed."""
+        if self.progress.validations:
+            return self.progress.validation_cases, self.progress.validation_seconds
+        a_case = 0.02 + self.steps_a_case * statistics.median(self._step_seconds)
+        cases = int(min(self.cases, max(1, allowance / a_case)))
+        return cases, cases * a_case
 
 
 def learning_rate(settings: Optimiser, progress: float, epochs: float) -> float:

@@ -27,7 +27,6 @@ class Progress(BaseModel):
     seconds: float = 0.0
     losses: list[tuple[int, float]] = []
     validations: list[tuple[int, float]] = []  # (step, mean Dice)
-    validated_share: float = 0.0
     validation_seconds: float = 0.0
     validation_cases: int = 0
     best: dict[str, Any] = {}  # the scores of the weights that are kept

@@ -43,10 +43,13 @@ class Sampler:
             low, high = np.maximum(first, 0), np.minimum(first + shape, case.classes.shape)
             source, target = (tuple(map(slice, low - shift, high - shift)) for shift in (0, first))
             flips = self._flips(rng)
-            np.flip(images[sample], flips)[(..., *target)] = case.image[(..., *source)]
+            for crop, channel in zip(images[sample], case.image, strict=True):
+                np.flip(crop, flips)[target] = channel[source]
             np.flip(classes[sample], flips)[target] = case.classes[source]
-        tensors = [torch.from_numpy(array) for array in (images, classes)]
-        return Crops(*(tensor.pin_memory() if self.pin else tensor for tensor in tensors), matrices, rng)  # type: ignore[call-arg,arg-type]
+        return Crops(self._tensor(images), self._tensor(classes), matrices, rng)
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).pin_memory() if self.pin else torch.from_numpy(array)
 
     def _case_at(self, draw: int) -> int:
         """Every case is drawn once before any is drawn again."""
@@ -64,9 +67,9 @@ class Sampler:
             low[1:], high[1:] = np.sort([first, last], 0).clip(low, high)[:, 1:]
         return rng.integers(low, high + 1)
 
-    def _flips(self, rng: np.random.Generator) -> list[int]:
+    def _flips(self, rng: np.random.Generator) -> tuple[int, ...]:
         mirrors = [step for step in self.training.augmentation if step.kind == "mirror"]
-        return [axis - 3 for step in mirrors for axis in step.axes if rng.random() < step.probability]
+        return tuple(axis for step in mirrors for axis in step.axes if rng.random() < step.probability)
 
     def _matrix(self, rng: np.random.Generator) -> np.ndarray:
         matrix = np.eye(3)

@@ -25,11 +25,11 @@ from shared_networks.inference.pipeline import ahead
 from shared_networks.inference.windows import Windows
 from shared_networks.recipe import Split, Task, Training
 from shared_networks.training.augment import augment
-from shared_networks.training.budget import DEFAULT_MINUTES, Budget, Clock, learning_rate
+from shared_networks.training.budget import DEFAULT_MINUTES, Budget, Clock, Pace, learning_rate
 from shared_networks.training.cache import CachedCases
-from shared_networks.training.finetune import INITIAL, load_initial_weights
 from shared_networks.training.run_folder import Progress, RunFolder
 from shared_networks.training.sampling import Crops, Sampler
+from shared_networks.training.start import INITIAL, load_initial_weights, prime_classifier
 from shared_networks.training.step import Learner
 from shared_networks.training.validation import Validator
 from shared_networks.training.watch import Watch, deferred_interrupt
@@ -37,9 +37,6 @@ from shared_networks.values import checked
 
 log = logging.getLogger(__name__)
 
-_VALIDATION_SHARE = 0.04  # of a timed run
-_MOST_VALIDATIONS = 10
-_CLOSING_SECONDS = 3.0
 _STEPS_A_POINT = 10  # on the loss curve. A GPU is only waited for at these.
 
 
@@ -100,6 +97,8 @@ class Trainer(SupervisedTrainer):
             self.dataset.prepare(self.validator.dataset.data, self.problems)
             if not len(self.dataset):
                 raise InputError("No case is left to train on, once the held-out ones are set aside. Add more.")
+            if self.training.prime_classifier:
+                prime_classifier(self.network)
             if self.initial_weights:
                 load_initial_weights(self.network, self.task, self.initial_weights)
             recipe = [facts.model_dump() for facts in (self.task, self.training)]
@@ -143,8 +142,8 @@ class Trainer(SupervisedTrainer):
         self.watch = stack.enter_context(closing(Watch(self.folder.path))) if rank() == 0 else None
         self._interrupted = stack.enter_context(deferred_interrupt())
         self._losses: list[Tensor] = []
-        self._step_seconds: list[float] = []
-        self._saved_at = self._ticked = self.clock()
+        validation = (len(self.validator.dataset), self._steps_a_validation_case())
+        self.pace = Pace(self.budget, self.clock, self.progress, self.epoch_steps, *validation)
         on_gpu, step = device.type == "cuda", self.progress.step
         sampler = Sampler(self.dataset, self.task, self.training, self.patch_size, self.seed, rank(), pin=on_gpu)
         batches: Any = stack.enter_context(closing(ahead(sampler, itertools.count(step), 4 if on_gpu else 1)))  # type: ignore[type-var]
@@ -166,44 +165,33 @@ class Trainer(SupervisedTrainer):
         return {"loss": loss}
 
     def _after_step(self) -> None:
-        progress, budget = self.progress, self.budget
-        loss = self._checked_loss() if self.state.device.type == "cpu" or progress.step % _STEPS_A_POINT == 0 else None
-        now = self.clock()
-        self._step_seconds = [*self._step_seconds[-49:], now - self._ticked]
-        if budget.minutes:
-            self._plan_validation(budget.minutes * 60)
-            left = budget.minutes * 60 - _CLOSING_SECONDS - 1.2 * progress.validation_seconds - now
-            passed = now - self._ticked
-            share = 1.0 if left < passed / 2 else progress.share + (1 - progress.share) * passed / (passed + left)
-            count = _VALIDATION_SHARE * budget.minutes * 60 / max(progress.validation_seconds, 1e-3)
-        else:
-            share, count = progress.step / (budget.steps or 1), (budget.steps or 0) / (4 * self.epoch_steps)
-            left = ((budget.steps or 0) - progress.step) * float(np.mean(self._step_seconds))
-        count = min(max(1, int(count)), _MOST_VALIDATIONS)
-        validate = math.floor(share * count + 1e-9) > math.floor(progress.validated_share * count + 1e-9)
-        save = now - self._saved_at >= budget.checkpoint_seconds
-        decisions = gathered((share, validate, save, progress.validation_cases, self._interrupted.is_set()))
-        progress.share, validate, save, progress.validation_cases, _ = decisions[0]  # clocks differ between ranks
-        stop, done = any(decision[-1] for decision in decisions), progress.share >= 1
-        if validate or save or stop or done:
+        progress = self.progress
+        at_point = progress.step % _STEPS_A_POINT == 0
+        loss = self._checked_loss() if at_point or self.state.device.type == "cpu" else None
+        decisions = gathered((self.pace.after_step(), self._interrupted.is_set()))
+        due, stop = decisions[0][0], any(asked for _, asked in decisions)  # clocks differ between ranks, so one decides
+        progress.share, progress.validation_cases, done = due.share, due.validation_cases, due.share >= 1
+        if due.validation or due.checkpoint or stop:
             loss = self._checked_loss()
-        if progress.step % _STEPS_A_POINT == 0 or done:
+        if at_point or done:
             progress.losses.append((progress.step, self._checked_loss()))
             self._losses = []
             if self.watch:
                 self.watch.log(progress.step, loss=progress.losses[-1][1], learning_rate=self._rate)
-        if validate or done:
+        if due.validation:
             self._validate()
         if self.watch and loss is not None:
-            self.watch.show(progress, loss, left)
+            self.watch.show(progress, loss, due.seconds_left)
         if done:
             self.terminate()
-        elif save or stop:
-            self._save()
-        if stop and not done:
-            log.warning("Stopped after step %d. Run the same command to carry on.", progress.step)
-            raise SystemExit(130)
-        self._ticked = self.clock()
+        elif due.checkpoint or stop:
+            progress.seconds = self.clock()
+            if rank() == 0:
+                self.folder.write_checkpoint(progress, self.learner.state_dict(), self._best)
+            if stop:
+                log.warning("Stopped after step %d. Run the same command to carry on.", progress.step)
+                raise SystemExit(130)
+        self.pace.start_step()
 
     def _checked_loss(self) -> float:
         """The mean since the last point of the curve."""
@@ -216,22 +204,15 @@ class Trainer(SupervisedTrainer):
             )
         return loss
 
-    def _plan_validation(self, seconds: float) -> None:
-        """Until one has been timed, guess what validation costs, and leave out the cases that a short run cannot pay for."""
-        progress, cases = self.progress, len(self.validator.dataset)
-        if progress.validations or not cases or len(self._step_seconds) > 20:
-            return
+    def _steps_a_validation_case(self) -> float:
+        """A guess: a window takes half as long as a training patch."""
         shapes = [self.dataset[index].classes.shape for index in range(min(len(self.dataset), 8))]
         windows = np.mean([len(Windows(shape, self.patch_size, 0.5).corners) for shape in shapes])
-        step_seconds = float(np.median(self._step_seconds))
-        a_case = (0.02 + 0.5 * windows * step_seconds / self.training.batch_size) / world_size()
-        progress.validation_cases = int(min(cases, max(1, _VALIDATION_SHARE * seconds / a_case)))
-        progress.validation_seconds = float(a_case * progress.validation_cases)
+        return float(0.5 * windows / self.training.batch_size / world_size())
 
     def _validate(self) -> None:
         progress, start = self.progress, self.clock()
         self.learner.agree_on_statistics()
-        progress.validated_share = progress.share
         if not len(self.validator.dataset):
             return
         self.validator.run(cases=progress.validation_cases or None)
@@ -248,12 +229,6 @@ class Trainer(SupervisedTrainer):
         if better:
             progress.best = scores
             self._best = {name: tensor.to("cpu", copy=True) for name, tensor in self.network.state_dict().items()}
-
-    def _save(self) -> None:
-        self.progress.seconds = self.clock()
-        if rank() == 0:
-            self.folder.write_checkpoint(self.progress, self.learner.state_dict(), self._best)
-        self._saved_at = self.clock()
 
     def _finish(self) -> None:
         if hasattr(self, "progress") and self._best:

@@ -36,7 +36,7 @@ class Validator(SupervisedEvaluator):
         self.dataset, self.task = dataset, task
         self.loss = DiceCrossEntropy(training.loss.but(head_weights=(1,))) if training.keep == "lowest_loss" else None
 
-    def run(self, global_epoch: int = 1, cases: int | None = None) -> None:
+    def run(self, global_epoch: int = 1, cases: int | None = None) -> None:  # type: ignore[override]
         """`cases` takes only so many, evenly spread."""
         count = min(cases or len(self.dataset), len(self.dataset))
         chosen = [self.dataset.data[index * len(self.dataset) // count] for index in range(count)]

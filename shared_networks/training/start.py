@@ -1,8 +1,9 @@
-"""Starting from other weights."""
+"""The weights that a run starts from."""
 
 import logging
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from shared_networks.errors import InputError
@@ -12,6 +13,21 @@ from shared_networks.recipe import Task
 log = logging.getLogger(__name__)
 
 INITIAL = Path("models/initial.pt")
+
+
+@torch.no_grad()
+def prime_classifier(network: nn.Module) -> None:
+    """Give each class features of its own, and leave the background to the bias.
+
+    From near zero, a narrow network spends every feature on finding the background, and some classes are never learned.
+    """
+    classifier = getattr(network, "classifier", None)
+    if isinstance(classifier, nn.Conv3d) and classifier.bias is not None:
+        classes, features = classifier.weight.shape[:2]
+        own = (torch.arange(classes)[:, None] - torch.arange(features)) % min(classes, features) == 0
+        noise = torch.randn(classes, features, generator=torch.Generator().manual_seed(0))
+        classifier.weight.copy_((1.2 * own + 0.2 * noise).view_as(classifier.weight))
+        classifier.bias.zero_()[0] = 3
 
 
 def load_initial_weights(network: nn.Module, task: Task, path: Path) -> None:

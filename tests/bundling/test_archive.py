@@ -1,0 +1,88 @@
+"""Packing a bundle, serving it on loopback, and running what was fetched."""
+
+import json
+import sys
+import threading
+import zipfile
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+import torch
+from monai.bundle import load
+
+from shared_networks import Segmenter
+from shared_networks.bundling.locate import SHIPPED
+from shared_networks.files import file_sha256
+from tests.commands import ROOT, leanseg, refusal, shell, threshold_bundle, voxels
+from tools.release import build_release
+
+NAME, ARCHIVE = "lhunet_hippocampus", "lhunet_hippocampus_v0.1.0.zip"
+SCAN = ROOT / "tools/demo/icbm152_right_hippocampus.nii.gz"
+
+
+@pytest.fixture
+def served(tmp_path):
+    leanseg("pack", NAME, tmp_path / "site")
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")
+    ) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/{ARCHIVE}"
+        server.shutdown()
+
+
+def test_monai_downloads_loads_and_runs_an_archive_with_its_own_copy_of_the_package(served, tmp_path):
+    zoo, bundle = tmp_path / "zoo", tmp_path / "zoo" / NAME
+    shell(sys.executable, "-m", "monai.bundle", "download", "--name", NAME, "--url", served, "--bundle_dir", zoo)
+    trained = torch.load(SHIPPED / NAME / "models/model.pt")
+    assert all(
+        torch.equal(tensor, trained[name])
+        for name, tensor in load(NAME, bundle_dir=zoo, device="cpu").state_dict().items()
+    )
+
+    without_checkout = (
+        f"import sys, runpy; sys.path.remove({str(ROOT)!r}); runpy.run_module('monai.bundle', run_name='__main__')"
+    )
+    options = ["--config_file", bundle / "configs/inference.json", "--bundle_root", bundle]
+    shell(
+        sys.executable,
+        "-c",
+        without_checkout,
+        "run",
+        *options,
+        "--dataset_dir",
+        SCAN,
+        "--output_dir",
+        "out",
+        cwd=tmp_path,
+    )
+    assert (voxels(next(tmp_path.glob("out/*.nii.gz"))) == Segmenter(NAME)(SCAN).mask).mean() > 0.999
+
+
+def test_leanseg_takes_a_url_and_refuses_a_damaged_archive(served, tmp_path):
+    archive = tmp_path / "site" / ARCHIVE
+    whole = archive.read_bytes()
+    archive.write_bytes(whole[:1000] + bytes(8) + whole[1008:])
+    assert "does not match its checksum" in refusal("segment", served, SCAN, tmp_path / "out")
+    archive.write_bytes(whole)
+    leanseg("segment", served, SCAN, tmp_path / "out")
+    assert set(np.unique(voxels(next(tmp_path.glob("out/*.nii.gz"))))) == {0, 1, 2}
+
+
+def test_an_archive_holds_no_runs_masks_or_exports(tmp_path):
+    bundle = threshold_bundle(tmp_path / "b")
+    for private in ("runs/cache/a.npy", "eval/patient_seg.nii.gz", "models/model.onnx", "docs/notes.txt"):
+        (bundle / private).parent.mkdir(parents=True, exist_ok=True)
+        (bundle / private).touch()
+    leanseg("pack", bundle, tmp_path)
+    with zipfile.ZipFile(tmp_path / "tiny_v0.1.0.zip") as archive:
+        own = {name for name in archive.namelist() if not name.startswith(("tiny/configs/", "tiny/shared_networks/"))}
+    assert own == {"tiny/LICENSE", "tiny/docs/README.md", "tiny/models/model.pt"}
+
+
+def test_a_release_has_every_bundle_and_its_index(tmp_path):
+    build_release(tmp_path, "owner", "repository", "tag")
+    index = json.loads((tmp_path / "models/model_info.json").read_text())
+    assert len(index) == 15 and index[ARCHIVE.removesuffix(".zip")]["checksum"] == file_sha256(tmp_path / ARCHIVE)

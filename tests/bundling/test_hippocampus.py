@@ -1,0 +1,81 @@
+"""The shipped weights, on real scans."""
+
+import itertools
+import json
+import shutil
+import sys
+
+import nibabel as nib
+import numpy as np
+import pytest
+
+from shared_networks import InputError, Segmenter
+from shared_networks.bundling.locate import SHIPPED
+from tests.commands import ROOT, monai_run, rows, shell, voxels
+from tests.folders import blobs, save
+
+BUNDLE = SHIPPED / "lhunet_hippocampus"
+SCAN = ROOT / "tools/demo/icbm152_right_hippocampus.nii.gz"
+
+
+def test_the_demo_finds_a_hippocampus(tmp_path):
+    shell(sys.executable, "-m", "tools.demo", tmp_path, cwd=ROOT)
+    assert all(1 < float(row["volume_ml"]) < 3.5 for row in rows(tmp_path / "volumes.csv"))
+    mask = voxels(tmp_path / "icbm152_right_hippocampus_seg.nii.gz")
+    assert np.argwhere(mask == 1)[:, 1].mean() > np.argwhere(mask == 2)[:, 1].mean() + 10
+    assert (tmp_path / "overlay.png").stat().st_size > 10_000
+
+
+def test_all_48_orientations_give_the_same_anatomy_on_their_own_grids(tmp_path):
+    segmenter, scan = Segmenter(BUNDLE, engine="torch"), nib.load(SCAN)
+    expected = nib.Nifti1Image(segmenter(SCAN).mask, scan.affine)
+    for order, signs in itertools.product(itertools.permutations(range(3)), itertools.product((1, -1), repeat=3)):
+        turn = np.column_stack([order, signs])
+        nib.save(scan.as_reoriented(turn), tmp_path / "turned.nii")
+        segmenter(tmp_path / "turned.nii").save(tmp_path / "mask.nii.gz", overwrite=True)
+        mask, wanted = nib.load(tmp_path / "mask.nii.gz"), expected.as_reoriented(turn)
+        np.testing.assert_array_equal(mask.dataobj, wanted.dataobj)
+        np.testing.assert_allclose(mask.affine, wanted.affine)
+
+
+def test_a_whole_head_is_refused(tmp_path):
+    head = save(tmp_path / "head.nii.gz", blobs("head", (80, 96, 80))[0], np.diag([2.0, 2, 2, 1]))
+    with pytest.raises(InputError, match="Crop it"):
+        Segmenter(BUNDLE)(head)
+
+
+def test_held_out_dice_on_the_default_engine_and_the_plain_path(shared, tmp_path):
+    data, dice = shared / "data/Task04_Hippocampus", {}
+    for engine in ("auto", "plain"):
+        monai_run(
+            BUNDLE,
+            "train.json",
+            "evaluate.json",
+            dataset_dir=data,
+            output_dir=tmp_path / engine,
+            engine=engine,
+            device="cpu",
+        )
+        dice[engine] = 100 * np.mean([float(row["dice"]) for row in rows(tmp_path / engine / "metrics.csv")])
+    assert dice["auto"] >= 88 and abs(dice["auto"] - dice["plain"]) < 0.1
+    masks = sorted(tmp_path.glob("auto/masks/*.nii.gz"))
+    assert np.mean([(voxels(mask) == voxels(tmp_path / "plain/masks" / mask.name)).mean() for mask in masks]) >= 0.999
+
+    (tmp_path / "scans").mkdir()
+    for mask in masks:
+        shutil.copy(data / "imagesTr" / mask.name.replace("_seg", ""), tmp_path / "scans")
+    options = ["--config_file", BUNDLE / "configs/inference.json", "--bundle_root", BUNDLE, "--device", "cpu"]
+    shell(
+        sys.executable,
+        "-m",
+        "monai.bundle",
+        "run",
+        *options,
+        "--dataset_dir",
+        "scans",
+        "--output_dir",
+        "out",
+        cwd=tmp_path,
+    )
+    assert "OpenVINO" in json.loads((tmp_path / "out/run.json").read_text())["engine"]
+    assert all((voxels(mask) == voxels(tmp_path / "out" / mask.name)).mean() >= 0.999 for mask in masks)

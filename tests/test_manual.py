@@ -1,0 +1,74 @@
+"""Runs the manual's commands as they are written, but with a few steps in place of minutes."""
+
+import re
+import runpy
+import shlex
+import sys
+from unittest import mock
+
+import pytest
+
+from tests.commands import ROOT, leanseg
+from tests.folders import write_decathlon
+
+
+def blocks(page, language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"))
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    for folder in ("bundles", "tools"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    (tmp_path / "SCANS").symlink_to(ROOT / "tools/demo")
+    write_decathlon(tmp_path / "DATA", shape=(16, 24, 12))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return tmp_path
+
+
+def run_commands(page):
+    ran = 0
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        words = shlex.split(re.sub(r"--minutes \d+", "--steps 2", line), comments=True)
+        if words[:1] == ["leanseg"]:
+            leanseg(*words[1:])
+        elif words[:3] == ["python", "-m", "monai.bundle"]:
+            quiet = ["--logging_file", "False"] * (words[3] == "run")  # which would outlast the test
+            with mock.patch.object(sys, "argv", [*words[2:], *quiet]):
+                runpy.run_module("monai.bundle", run_name="__main__")
+        else:
+            continue
+        ran += 1
+    return ran
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/segmenting.md", "docs/own-data.md", "docs/publishing.md"])
+def test_commands_and_programs(page, checkout):
+    assert run_commands(page) >= 1
+    for program in blocks(page, "python"):
+        exec(program, {})
+    assert list(checkout.glob("OUT/*_seg.nii.gz"))
+
+
+def test_the_ejection_fraction(checkout, capsys):
+    (checkout / "OUT").mkdir()
+    rows = [f"cine,{frame},left ventricle,{ml}" for frame, ml in enumerate((120, 48, 90), 1)]
+    (checkout / "OUT/volumes.csv").write_text("\n".join(["case,frame,label,volume_ml", *rows]))
+    exec(blocks("docs/segmenting.md", "python")[-1], {})
+    assert capsys.readouterr().out == "cine: ejection fraction 60%\n"
+
+
+def test_the_baseline_recipe(checkout):
+    exec(blocks("docs/papers.md", "python")[0], {})
+    assert "VNet" in (checkout / "vnet_la/configs/train.json").read_text()
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page.name}: {target}"
+            if anchor:
+                titles = re.findall(r"(?m)^#+ (.*)", linked.read_text(encoding="utf-8"))
+                assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
