@@ -13,7 +13,7 @@ import fire
 from fire.parser import DefaultParseValue
 
 from shared_networks import __version__
-from shared_networks.bundling.locate import locate_bundle
+from shared_networks.bundling.locate import locate_bundle, own_bundle
 from shared_networks.bundling.workflow import Configs
 from shared_networks.errors import InputError
 from shared_networks.values import checked
@@ -58,7 +58,7 @@ def train(bundle: str, data: str, *, overlay: str = "", **options: str) -> None:
     files: list[Path | str] = ["train.json"]
     files += [Path(overlay).absolute() if Path(overlay).is_file() else overlay] if overlay else []
     files += ["multi_gpu_train.json"] if int(os.environ.get("WORLD_SIZE", 1)) > 1 else []
-    Configs(locate_bundle(bundle), files, _values(options) | {"dataset_dir": Path(data)}).run()
+    Configs(own_bundle(bundle), files, _values(options) | {"dataset_dir": Path(data)}).run()
 
 
 def segment(bundle: str, scans: str, out: str, **options: str) -> None:
@@ -134,7 +134,7 @@ def export(bundle: str, *, to: str, precision: str = "fp16", device: str = "cuda
     """
     from shared_networks.engines.export import export_network
 
-    root = locate_bundle(bundle)
+    root = own_bundle(bundle)
     configs = Configs(root, ["inference.json"], {})
     shape = (len(configs["task"].channels), *configs["patch_size"])
     print(f"Wrote {export_network(configs['network'], shape, root, to, precision, device=device)}")
@@ -151,7 +151,7 @@ def import_weights(checkpoint: str, bundle: str, *, overwrite: str = "False") ->
     from shared_networks.bundling import imported
 
     replace = checked("overwrite", overwrite, bool)
-    print(f"Wrote {imported.import_weights(Path(checkpoint), locate_bundle(bundle), replace)}")
+    print(f"Wrote {imported.import_weights(Path(checkpoint), own_bundle(bundle), replace)}")
 
 
 def pack(bundle: str, out: str) -> None:
@@ -175,6 +175,7 @@ COMMANDS: dict[str, Callable] = {
 def _values(options: dict[str, str]) -> dict[str, Any]:
     """Config values from the command line's text. Paths stay as they were typed."""
     paths = ("weights", "initial_weights")
+    checked("seed", options.get("seed", 0), int)  # a config hands it straight to torch
     return {name: Path(text) if name in paths else DefaultParseValue(text) for name, text in options.items()}
 
 

@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,15 @@ def file_sha256(path: Path) -> str:
 def content_key(paths: Iterable[Path]) -> str:
     """Changes when the bytes of these files, or of the files in these folders, do."""
     files = (file for path in paths for file in (sorted(path.rglob("*")) if path.is_dir() else [path]))
-    return text_key([file_sha256(file) for file in files if file.is_file()])
+    return text_key(
+        [_zip_sha256(f, f.stat().st_ctime_ns) if f.suffix == ".zip" else file_sha256(f) for f in files if f.is_file()]
+    )
+
+
+@lru_cache(maxsize=16)
+def _zip_sha256(path: Path, changed_ns: int) -> str:
+    """One zip may hold hundreds of series, and each asks."""
+    return file_sha256(path)
 
 
 def text_key(*parts: Any) -> str:

@@ -49,6 +49,7 @@ class Intensity(Facts):
     clip: tuple[float, float] | None = None
     mean: float = 0.0
     deviation: PositiveFloat = 1.0
+    zscored_channels: tuple[int, ...] = ()  # which this rule is not for, such as a PET beside a CT
 
 
 class Task(Facts):

@@ -4,9 +4,20 @@ import difflib
 from pathlib import Path
 
 from shared_networks.errors import InputError
+from shared_networks.files import cache_dir
 
 _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "bundles" if (_PACKAGE / "bundles").is_dir() else _PACKAGE.parent / "bundles"  # wheel or checkout
+
+
+def own_bundle(bundle: Path | str) -> Path:
+    """As `locate_bundle`, for a command that writes weights or scans into the bundle."""
+    root = locate_bundle(bundle)
+    if root.is_relative_to(_PACKAGE) or root.is_relative_to(cache_dir("bundles")):
+        raise InputError(
+            f"{bundle} is an installed or fetched bundle. Copy {root} to a folder of yours, and name that."
+        )
+    return root
 
 
 def locate_bundle(bundle: Path | str) -> Path:

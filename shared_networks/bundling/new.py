@@ -57,13 +57,22 @@ def plan_for(
 
 
 def _modality(dataset: Dataset, facts: list[CaseFacts], given: str) -> Any:
+    """As stated, or else as most cases look. Cases that training would refuse are listed now."""
     if given:
         check_choice("modality", given, ("CT", "MR"))
-    # Files that do not say are CT if they reach air's value.
-    found = {fact.case.name: fact.modality or ("CT" if fact.minimum <= -900 else "MR") for fact in facts}
-    if stated := given or dataset.modality:
-        return stated
-    if len(kinds := set(found.values())) == 1 and kinds <= {"CT", "MR"}:
-        return kinds.pop()
-    examples = ", ".join(f"{name} looks like {kind}" for kind, name in {k: n for n, k in found.items()}.items())
-    raise InputError(f"The cases must all be CT or all MR, but {examples}. Remove the odd ones, or give --modality.")
+    looks = [fact.modality or ("CT" if fact.shows_ct_air else "MR") for fact in facts]
+    modality = given or dataset.modality or ("CT" if looks.count("CT") > len(looks) / 2 else "MR")
+    problems = [
+        f"{fact.case.name}: "
+        + (
+            "its values are not in Hounsfield units"
+            if not fact.modality and modality == "CT"
+            else f"it looks like {look}"
+        )
+        for fact, look in zip(facts, looks, strict=True)
+        if fact.modality not in (None, modality)
+        or (not fact.in_hounsfield[0] if modality == "CT" else fact.shows_ct_air)
+    ]
+    if problems:
+        raise InputError("\n  ".join([f"These cases are not {modality}. Remove them, or give --modality:", *problems]))
+    return modality

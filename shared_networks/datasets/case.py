@@ -1,9 +1,11 @@
 """A labelled dataset as its files describe it, before any voxel is read."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from shared_networks.errors import InputError
 from shared_networks.recipe import Region
+from shared_networks.scans.scan import Scan
 from shared_networks.scans.source import Source
 
 
@@ -19,6 +21,13 @@ class Case:
     frame_order: tuple[int, ...] = ()  # a 4D file's frames in channel order, where that is not the stored order
     relabel: tuple[tuple[int, int], ...] = ()  # (stored, meant), where a copy of a dataset has other label values
     label_header_trusted: bool = True  # if not, the CT itself may show which way round the label lies
+
+    def in_channel_order(self, scan: Scan) -> Scan:
+        if not self.frame_order:
+            return scan
+        if len(scan.voxels) != len(self.frame_order):
+            raise InputError(f"{self.images[0]} has {len(scan.voxels)} channels, not {len(self.frame_order)}.")
+        return replace(scan, voxels=scan.voxels[list(self.frame_order)])
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from shared_networks.datasets.alignment import align_label
 from shared_networks.datasets.case import Case, Dataset
 from shared_networks.errors import InputError
 from shared_networks.scans.grid import Grid
+from shared_networks.scans.hounsfield import in_hounsfield_units, sample_of, shows_ct_air
 from shared_networks.scans.read import read_mask, read_scan
 from shared_networks.scans.scan import Scan
 
@@ -31,20 +32,16 @@ class CaseFacts:
     modality: str | None  # as the header states it
     voxel_counts: dict[int, int]  # by label value, for those present; 0 is the background
     nonzero_box: tuple[slice, ...]  # (i, j, k), around the voxels that are not zero in every channel
-    minimum: float
-    maximum: float
     foreground_sample: np.ndarray  # (channels, up to SAMPLE_SIZE) float32 intensities of labelled voxels
     centroids_mm: dict[int, np.ndarray]  # by label value, in RAS
     digest: str  # of the image's voxels
+    in_hounsfield: tuple[bool, ...]  # for each channel
+    shows_ct_air: bool
 
 
 def read_case(case: Case, assumed_spacing_mm: tuple[float, float, float] | None = None) -> tuple[Scan, np.ndarray]:
     """The scan, and its label values (i, j, k) on the same grid."""
-    scan = read_scan(case.images, assumed_spacing_mm=assumed_spacing_mm)
-    if case.frame_order:
-        if len(scan.voxels) != len(case.frame_order):
-            raise InputError(f"{case.images[0]} has {len(scan.voxels)} channels, not {len(case.frame_order)}.")
-        scan = replace(scan, voxels=scan.voxels[list(case.frame_order)])
+    scan = case.in_channel_order(read_scan(case.images, assumed_spacing_mm=assumed_spacing_mm))
     mask = read_mask(case.label, assumed_spacing_mm=assumed_spacing_mm)
     if len(mask.voxels) != 1:
         raise InputError(f"{case.label} has {len(mask.voxels)} volumes. Merge them into one, with a value a structure.")
@@ -99,11 +96,11 @@ def _facts(case: Case, scan: Scan, labels: np.ndarray) -> CaseFacts:
         modality=scan.header.modality,
         voxel_counts=voxel_counts,
         nonzero_box=tuple(slice(int(indices[0]), int(indices[-1]) + 1) for indices in occupied),
-        minimum=float(lowest.min()),
-        maximum=float(highest.max()),
         foreground_sample=voxels[:, *sampled].astype(np.float32),
         centroids_mm=centroids_mm,
         digest=digest.hexdigest(),
+        in_hounsfield=tuple(in_hounsfield_units(sample_of(channel)) for channel in voxels),
+        shows_ct_air=shows_ct_air(sample_of(voxels[0])),
     )
 
 

@@ -124,7 +124,8 @@ def _task(dataset: Dataset, facts: Sequence[CaseFacts], modality: Literal["CT", 
         low, high = np.percentile(sample, (0.5, 99.5)).round(1)
         low, high = low - 50 * (high - low < 100), high + 50 * (high - low < 100)
         mean, deviation = round(sample.mean(), 2), round(max(sample.std(), (high - low) / 8), 2)
-        intensity = Intensity(rule="fixed", clip=(low, high), mean=mean, deviation=deviation)
+        others = np.flatnonzero(np.mean([fact.in_hounsfield for fact in facts], 0) < 0.5).tolist()
+        intensity = Intensity(rule="fixed", clip=(low, high), mean=mean, deviation=deviation, zscored_channels=others)
         why = (
             f"Intensity: CT, so every scan is clipped to the labelled voxels' {low:g} to {high:g} HU and scaled alike."
         )
@@ -164,7 +165,18 @@ def _mirroring(facts: Sequence[CaseFacts], task: Task) -> tuple[Axes, str]:
     for value, name in task.label_names.items():
         if unsided[value] != name.lower():
             return (), f"No mirroring: {name} names a side."
+        sides = [_side_of(fact, value) for fact in facts if value in fact.centroids_mm]
+        if sides and abs(np.mean(sides)) > 0.8:
+            return (), f"No mirroring: {name} lies on one side, where it may have a twin on the other."
     return (axis,), "Mirroring: left and right, since no structure is told by its side."
+
+
+def _side_of(fact: CaseFacts, value: int) -> int:
+    """1 or -1 if a structure lies well to the right or left of its scan's middle, else 0."""
+    to_right = fact.grid.affine[0]
+    middle, width = to_right @ [*(np.array(fact.grid.shape) - 1) / 2, 1], np.abs(to_right[:3]) @ fact.grid.shape
+    offset = (fact.centroids_mm[value][0] - middle) / width
+    return int(np.sign(offset) * (abs(offset) > 0.07))
 
 
 def _times(values: Sequence[float] | np.ndarray) -> str:

@@ -26,7 +26,9 @@ def own_device(device: torch.device | str) -> torch.device:
         device = torch.device(device)
     except (RuntimeError, TypeError):
         raise InputError(f"device is {device!r}, but must be a name such as cpu, cuda or cuda:1.") from None
-    if device.type != "cuda":
+    if device.type not in ("cpu", "cuda"):
+        raise InputError(f"device is {device}, but leanseg runs only on cpu and cuda.")
+    if device.type == "cpu":
         return device
     if (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device is {device}, but PyTorch finds no such GPU. Set the device to cpu.")

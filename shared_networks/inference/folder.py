@@ -155,6 +155,7 @@ class FolderEvaluator(SupervisedEvaluator):
             files, parts = [path for s in sources for path in s.paths], [(s.key, s.members) for s in sources]
             job.outcome.path_key = text_key([path.resolve() for path in files], parts)
             job.outcome.content_key = text_key(content_key(files), parts)
+            job.outcome.bundle_key = text_key(self.record["bundle"], self.task.meaning())
             job.outcome.settings_key = self._settings_key
             if earlier := self.journal.finished(job.outcome):
                 return _Job(earlier)
@@ -194,6 +195,7 @@ class FolderEvaluator(SupervisedEvaluator):
                 self.journal.save(outcome, picture)
             job.item = {}
         if outcome.error:
+            self.journal.withdraw(outcome)
             log.error("%s failed: %s", outcome.name, outcome.error)
         for flag in outcome.flags:
             log.warning("%s: %s", outcome.name, flag)

@@ -1,6 +1,7 @@
 """The inferer of every bundle: windows on the fastest engine, streamed into a mask on the scan's grid."""
 
 import itertools
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,8 @@ from shared_networks.inference.restore import Readout, restore
 from shared_networks.inference.windows import Windows
 from shared_networks.recipe import Inference, Task
 from shared_networks.values import checked
+
+log = logging.getLogger(__name__)
 
 
 class StreamingInferer(Inferer):
@@ -51,8 +54,7 @@ class StreamingInferer(Inferer):
         self.engine, self.precision, self.bundle_root, self.outputs = engine, precision, bundle_root, outputs
         self.scans_ahead = 0  # set by whoever knows, so that an engine is built where it will repay
         self.engine_seconds = 0.0  # over all calls. A GPU is not waited for.
-        axes = [axis + 2 for axis in self.settings.mirror_axes]
-        self._flips = [flip for count in range(len(axes) + 1) for flip in itertools.combinations(axes, count)]
+        self._flips: list[tuple[int, ...]] = []
         self._runners: list[Runner] = []
         self._built_for: object = None
         self._readout: Readout
@@ -82,6 +84,14 @@ class StreamingInferer(Inferer):
         if self._built_for == (network, state):
             return
         members = list(network) if isinstance(network, nn.ModuleList) else [network]
+        wanted = self.settings.mirror_axes
+        axes = [axis for axis in wanted if all(axis in getattr(m, "trained_mirror_axes", wanted) for m in members)]
+        if len(axes) < len(wanted):
+            log.warning(
+                "Mirroring along %d of %d axes: the weights were not trained with the rest.", len(axes), len(wanted)
+            )
+        dims = [axis + 2 for axis in axes]
+        self._flips = [flip for count in range(len(dims) + 1) for flip in itertools.combinations(dims, count)]
         classes, as_logits = len(self.task.label_values), self.settings.blend == "logits"
         classifier: Any = getattr(network, "classifier", None)
         # Features are blended in place of logits where they are fewer: memory then does not grow with the classes.

@@ -29,6 +29,7 @@ class Outcome(BaseModel):
     labels: dict[int, str] = {}
     path_key: str = ""  # hashes, since a path may hold a patient's name
     content_key: str = ""
+    bundle_key: str = ""
     settings_key: str = ""
 
 
@@ -46,21 +47,39 @@ class Journal:
 
     def claim(self, wanted: Outcome, paths: list[Path]) -> None:
         """Note that these files are about to be written. Only our own untouched results for this scan may be there."""
-        earlier = self._read(self._path(wanted.name, "json"))
-        same_scan = earlier and (earlier.path_key == wanted.path_key or earlier.content_key == wanted.content_key)
-        ours = earlier.files if earlier and same_scan and earlier.labels == wanted.labels else {}
+        ours = self._own_files(wanted)
         for path in paths:
-            if path.exists() and not self.outputs.overwrite and ours.get(path.name) not in ("", file_sha256(path)):
+            if path.exists() and not self.outputs.overwrite and path not in ours:
                 raise InputError(
                     f"{path} exists, and was edited or comes from another scan, bundle or tool. "
                     "Choose another output folder, or replace it with --overwrite True."
                 )
-        # Results that the new ones outdate must not lie beside them, or stand in for them if the scan fails.
-        for name, digest in ours.items():
-            path = self.outputs.output_dir / Path(name).name
-            if path.is_file() and digest in ("", file_sha256(path)):
+        for path in ours:  # outdated results must not lie beside the new ones
+            path.unlink()
+        self.save(wanted.model_copy(update={"files": {path.name: "" for path in paths if not path.exists()}}))
+
+    def withdraw(self, failed: Outcome) -> None:
+        """Remove what a failed scan left unfinished, or got when it held other voxels."""
+        earlier = self._read(self._path(failed.name, "json"))
+        if (
+            earlier
+            and self._same_work(earlier, failed)
+            and (earlier.status == "started" or earlier.content_key != failed.content_key)
+        ):
+            for path in self._own_files(failed):
                 path.unlink()
-        self.save(wanted.model_copy(update={"files": {path.name: "" for path in paths}}))
+            self._path(failed.name, "json").unlink()
+
+    def _own_files(self, wanted: Outcome) -> list[Path]:
+        earlier = self._read(self._path(wanted.name, "json"))
+        files = earlier.files if earlier and self._same_work(earlier, wanted) else {}
+        digests = {self.outputs.output_dir / Path(name).name: digest for name, digest in files.items()}
+        return [path for path, digest in digests.items() if path.is_file() and digest in ("", file_sha256(path))]
+
+    @staticmethod
+    def _same_work(earlier: Outcome, now: Outcome) -> bool:
+        same_scan = earlier.path_key == now.path_key or earlier.content_key == now.content_key
+        return same_scan and earlier.bundle_key == now.bundle_key
 
     def save(self, outcome: Outcome, picture: bytes | None = None) -> None:
         if picture:
@@ -70,7 +89,7 @@ class Journal:
     def summarise(self, outcomes: Iterable[Outcome], labels: dict[int, str], record: dict[str, Any]) -> None:
         """Write run.json for this run, and volumes.csv and the report for all that the folder now holds."""
         out, this_run = self.outputs.output_dir, {outcome.name: outcome for outcome in outcomes}
-        private = {"labels", "path_key", "content_key", "settings_key"}
+        private = {"labels", "path_key", "content_key", "bundle_key", "settings_key"}
         scans = [this_run[name].model_dump(exclude=private) for name in sorted(this_run)]
         write_json(out / "run.json", {"format": RECORD_FORMAT, **record, "labels": labels, "scans": scans})
         earlier = {

@@ -50,7 +50,8 @@ class ReadScand(Transform):
         sources, spacing = sources_of(data["image"], self.task), assumed_spacing(self.task)
         if sources[0].format != "dicom":  # whose headers cost as much again to read
             check_header(read_header(sources, assumed_spacing_mm=spacing), self.task, self.profile)
-        return {**data, "image": read_scan(sources, assumed_spacing_mm=spacing)}
+        scan = read_scan(sources, assumed_spacing_mm=spacing)
+        return {**data, "image": data["case"].in_channel_order(scan) if "case" in data else scan}
 
 
 class PrepareScand(Transform):

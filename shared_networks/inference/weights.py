@@ -103,12 +103,13 @@ def _load(network: nn.Module, task: Task, path: Path) -> nn.Module:
             raise InputError(f"{path} is for another network: {name} is {found} there, and {wanted} here. {remedy}")
     if not stamp:
         log.warning("%s was saved by another tool. Its spacing, intensity rule and labels cannot be checked.", path)
-    meaning = _meaning(network, task)
-    for fact, trained in stamp.get("meaning", {}).items():
-        if _without_names(fact, trained) != _without_names(fact, meaning.get(fact), like=trained):
-            raise InputError(
-                f"{path} was trained with {fact} {trained}, but the config has {meaning.get(fact)}. {remedy}"
-            )
+    meaning, trained = _meaning(network, task), stamp.get("meaning", {})
+    if trained:  # facts that were added since take their defaults
+        trained |= Task.model_validate({fact: trained[fact] for fact in Task.model_fields if fact in trained}).meaning()
+    for fact, value in trained.items():
+        if _without_names(fact, value) != _without_names(fact, meaning[fact], like=value):
+            raise InputError(f"{path} was trained with {fact} {value}, but the config has {meaning[fact]}. {remedy}")
+    network.trained_mirror_axes = stamp.get("mirror_axes", [0, 1, 2])
     network.load_state_dict(state)
     return network.eval()
 

@@ -13,7 +13,7 @@ from shared_networks.scans.cases import Cases, Entry, Volume, group_channels
 from shared_networks.scans.source import Source, format_of, own_name, split_suffix
 from shared_networks.scans.walk import walk
 
-_LABEL_NAME = re.compile(r"(?:(.+)[-_. ])?(gt|seg|segmentation|labels?|mask|probabilities)", re.IGNORECASE)
+_LABEL_NAME = re.compile(r"(?:(.+?)[-_. ])?(gt|seg|segmentation|labels?|mask|(?:frame\d+_)?prob)", re.IGNORECASE)
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|\ud800-\udfff]')
 _LONGEST_NAME_BYTES = 200  # file systems allow 255, and outputs add a suffix
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from shared_networks.errors import InputError
 from shared_networks.recipe import Profile, Task
+from shared_networks.scans.hounsfield import in_hounsfield_units, sample_of, shows_ct_air
 from shared_networks.scans.orientation import Orientation
 from shared_networks.scans.placement import Placement, is_prepared
 from shared_networks.scans.scan import Header, Scan
@@ -14,7 +15,6 @@ REFUSED_EXTENT = 2.5  # times the largest training scan's size, as the geometric
 FLAGGED_EXTENT = 1.3
 FLAGGED_SPACING = 1.5
 FLAGGED_VOLUME = 2.0
-_SAMPLED_VOXELS = 200_000
 
 
 def check_header(header: Header, task: Task, profile: Profile | None) -> list[str]:
@@ -37,11 +37,11 @@ def check_header(header: Header, task: Task, profile: Profile | None) -> list[st
 def check_intensities(scan: Scan, task: Task) -> None:
     source = scan.header.sources[0]
     for name, frame in zip(task.channels, scan.voxels, strict=False):
-        values = _sample(frame)
+        values = sample_of(frame)
         if values.min() == values.max() and frame.min() == frame.max():
             which = f" of {name}" if len(task.channels) > 1 else ""
             raise InputError(f"{source}: every voxel{which} is {values[0]:g}, so it shows nothing. Export it again.")
-    values = _sample(scan.voxels[0])
+    values = sample_of(scan.voxels[0])
     if task.modality == "CT" and not in_hounsfield_units(values) and not is_prepared(scan):
         raise InputError(
             f"{source}: its values run from {values.min():.4g} to {values.max():.4g}, which is not a CT in Hounsfield "
@@ -51,19 +51,6 @@ def check_intensities(scan: Scan, task: Task) -> None:
         raise InputError(
             f"{source}: it has air at about -1000, as a CT does, but the bundle is for MR. Use one for CT."
         )
-
-
-def in_hounsfield_units(values: np.ndarray) -> bool:
-    """There is air, or else this is a crop or a window with both fat and soft tissue at their usual values."""
-    low, middle, high = np.percentile(values, (1, 50, 99))
-    return shows_ct_air(values) or bool(
-        low < -25 and high > 25 and -1100 < middle < 300 and (values < -25).mean() > 0.02
-    )
-
-
-def shows_ct_air(values: np.ndarray) -> bool:
-    air, between = (((values >= low) & (values < low + 200)).mean() for low in (-1050, -600))
-    return bool(air > 0.01 and air > 1.5 * between)
 
 
 def mask_flags(volumes_ml: Sequence[Mapping[int, float]], task: Task, profile: Profile | None) -> list[str]:
@@ -95,11 +82,6 @@ def _check_size(header: Header, orientation: Orientation, profile: Profile) -> l
         )
         if (found * slack < least).any() or (found / slack > most).any()
     ]
-
-
-def _sample(frame: np.ndarray) -> np.ndarray:
-    step = max(1, int((frame.size / _SAMPLED_VOXELS) ** (1 / 3)))
-    return frame[::step, ::step, ::step].astype(np.float32).ravel()
 
 
 def _triple(millimetres: Sequence[float] | np.ndarray) -> str:

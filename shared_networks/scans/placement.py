@@ -99,8 +99,8 @@ def network_input(scan: Scan, placement: Placement, task: Task, device: torch.de
     filled = _nearest(filled, placement.maps)
     image = resample(image, placement.maps)
     if not is_prepared(scan):
-        for channel in image:
-            _scale(channel, task.intensity, filled)
+        for index, channel in enumerate(image):
+            _scale(channel, Intensity() if index in task.intensity.zscored_channels else task.intensity, filled)
     return image, filled
 
 

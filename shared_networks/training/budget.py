@@ -1,5 +1,6 @@
 """How long a run lasts, how far along it is, and the learning rate there."""
 
+import logging
 import math
 import statistics
 import time
@@ -11,6 +12,8 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from shared_networks.recipe import Facts, Optimiser
 from shared_networks.training.run_folder import Progress
+
+log = logging.getLogger(__name__)
 
 DEFAULT_MINUTES = 30.0
 _VALIDATION_SHARE = 0.04  # of a timed run
@@ -48,7 +51,7 @@ class Due(NamedTuple):
     share: float  # of the schedule that now lies behind
     seconds_left: float
     validation: bool
-    validation_cases: int  # 0 for all
+    validation_cases: int
     checkpoint: bool
 
 
@@ -62,22 +65,29 @@ class Pace:
         self.epoch_steps, self.cases, self.steps_a_case = epoch_steps, cases, steps_a_case
         self._step_seconds: deque[float] = deque(maxlen=50)
         self._saved_at = self._started_at = clock()
+        self._is_first_step = True
 
     def start_step(self) -> None:
         self._started_at = self.clock()
 
     def after_step(self) -> Due:
         budget, before, now = self.budget, self.progress.share, self.clock()
-        self._step_seconds.append(passed := now - self._started_at)
+        passed = now - self._started_at
+        if self._is_first_step:  # it compiles and tunes, and says nothing of the others
+            self._is_first_step, passed = False, 0.0
+            self._allow_for_start_up(now)
+        else:
+            self._step_seconds.append(passed)
+        step_seconds = statistics.median(self._step_seconds or [0.0])
         if budget.minutes:
-            allowance = _VALIDATION_SHARE * budget.minutes * 60
-            cases, cost = self._validation(allowance)
-            left = budget.minutes * 60 - _CLOSING_SECONDS - 1.2 * cost - now
+            seconds = budget.minutes * 60
+            cases, cost = self._validation(seconds, step_seconds)
+            left = seconds + self.progress.extra_seconds - min(_CLOSING_SECONDS + 1.2 * cost, seconds / 3) - now
             share = 1.0 if left <= passed / 2 else before + (1 - before) * passed / (passed + left)
-            count = allowance / max(cost, 1e-3)
+            count = _VALIDATION_SHARE * seconds / max(cost, 1e-3)
         else:
             steps, step = budget.steps or 1, self.progress.step
-            cases, share, left = 0, step / steps, (steps - step) * statistics.fmean(self._step_seconds)
+            cases, share, left = self.cases, step / steps, (steps - step) * step_seconds
             count = steps / (_EPOCHS_A_VALIDATION * self.epoch_steps)
         count = min(max(1, int(count)), _MOST_VALIDATIONS)
         validation = share >= 1 or math.floor(share * count + 1e-9) > math.floor(before * count + 1e-9)
@@ -85,12 +95,17 @@ class Pace:
             self._saved_at = now
         return Due(share, left, validation, cases, checkpoint)
 
-    def _validation(self, allowance: float) -> tuple[int, float]:
+    def _allow_for_start_up(self, now: float) -> None:
+        if self.budget.minutes and self.progress.step == 1 and now > self.budget.minutes * 30:
+            self.progress.extra_seconds = now
+            log.warning("Getting ready took %.0f s, over half of the time given, so the clock starts now.", now)
+
+    def _validation(self, seconds: float, step_seconds: float) -> tuple[int, float]:
         """How many cases validate, and the seconds that takes: a guess, until one validation has been timed."""
         if self.progress.validations:
             return self.progress.validation_cases, self.progress.validation_seconds
-        a_case = 0.02 + self.steps_a_case * statistics.median(self._step_seconds)
-        cases = int(min(self.cases, max(1, allowance / a_case)))
+        a_case = 0.02 + self.steps_a_case * step_seconds
+        cases = 0 if a_case > seconds / 4 else int(min(self.cases, max(1, _VALIDATION_SHARE * seconds / a_case)))
         return cases, cases * a_case
 
 

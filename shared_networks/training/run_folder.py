@@ -25,6 +25,7 @@ class Progress(BaseModel):
     step: int = 0
     share: float = 0.0  # of the schedule
     seconds: float = 0.0
+    extra_seconds: float = 0.0  # granted where start-up alone took most of the budget
     losses: list[tuple[int, float]] = []
     validations: list[tuple[int, float]] = []  # (step, mean Dice)
     validation_seconds: float = 0.0
@@ -68,9 +69,9 @@ class RunFolder:
             ) from None
 
     def finish(
-        self, network: nn.Module, task: Task, progress: Progress, facts: dict[str, Any], trained_on: list[str]
+        self, network: nn.Module, task: Task, progress: Progress, facts: dict[str, Any], stamp: dict[str, Any]
     ) -> None:
-        save_weights(self.weights, network.state_dict(), network, task, fold=self.fold, trained_on=sorted(trained_on))
+        save_weights(self.weights, network.state_dict(), network, task, fold=self.fold, **stamp)
         _plot_curves(self.path / "curves.png", progress)
         write_json(self.facts, {"format": FORMAT, "weights_sha256": file_sha256(self.weights), **facts})
         self.checkpoint.unlink(missing_ok=True)

@@ -27,6 +27,7 @@ from shared_networks.recipe import Split, Task, Training
 from shared_networks.training.augment import augment
 from shared_networks.training.budget import DEFAULT_MINUTES, Budget, Clock, Pace, learning_rate
 from shared_networks.training.cache import CachedCases
+from shared_networks.training.cases import case_of, image_key
 from shared_networks.training.run_folder import Progress, RunFolder
 from shared_networks.training.sampling import Crops, Sampler
 from shared_networks.training.start import INITIAL, load_initial_weights, prime_classifier
@@ -85,6 +86,7 @@ class Trainer(SupervisedTrainer):
         self.task, self.training, self.split, self.patch_size = task, training, split, tuple(patch_size)
         self.fold, self.seed = fold, checked("seed", seed, int) % 2**32
         self.overwrite = checked("overwrite", overwrite, bool)
+        self._seen_before: list[str] = []
         planned = self.bundle_root / INITIAL
         self.initial_weights = Path(initial_weights) if initial_weights else planned if planned.exists() else None
         self.add_event_handler(Events.COMPLETED, self._finish)
@@ -100,7 +102,10 @@ class Trainer(SupervisedTrainer):
             if self.training.prime_classifier:
                 prime_classifier(self.network)
             if self.initial_weights:
-                load_initial_weights(self.network, self.task, self.initial_weights)
+                self._seen_before = load_initial_weights(self.network, self.task, self.initial_weights)
+                held_out = [case_of(item, self.task) for item in self.validator.dataset.data]
+                if seen := sum(image_key(case) in self._seen_before for case in held_out):
+                    log.warning("The initial weights trained on %d validation cases, which flatters their Dice.", seen)
             recipe = [facts.model_dump() for facts in (self.task, self.training)]
             start = (weights_hash(self.network), repr(self.network), self.seed)
             key = text_key(recipe, start, self.dataset.keys, str(self.budget))
@@ -149,7 +154,13 @@ class Trainer(SupervisedTrainer):
         batches: Any = stack.enter_context(closing(ahead(sampler, itertools.count(step), 4 if on_gpu else 1)))  # type: ignore[type-var]
         self.state.iteration, self.state.epoch, self.state.max_epochs = step, step // self.epoch_steps, 2**31
         self.state.epoch_length = self.epoch_steps
-        Engine.run(self, batches)
+        try:
+            Engine.run(self, batches)
+        except torch.OutOfMemoryError:
+            raise InputError(
+                f"{device} has too little free memory for a batch of {self.training.batch_size}. Lower "
+                "training#batch_size, or plan a smaller network with `leanseg new --hardware cpu`."
+            ) from None
 
     def _iteration(self, engine: Any, crops: Crops) -> dict:  # type: ignore[override]
         progress, device = self.progress, self.state.device
@@ -213,9 +224,11 @@ class Trainer(SupervisedTrainer):
     def _validate(self) -> None:
         progress, start = self.progress, self.clock()
         self.learner.agree_on_statistics()
-        if not len(self.validator.dataset):
+        if not progress.validation_cases:
+            if progress.share >= 1 and len(self.validator.dataset):
+                log.warning("This run is too short to validate even one case. Score it with evaluate.json.")
             return
-        self.validator.run(cases=progress.validation_cases or None)
+        self.validator.run(cases=progress.validation_cases)
         scores = self.state.metrics = self.validator.state.metrics | {"step": progress.step}
         progress.validation_seconds = self.clock() - start
         progress.validations.append((progress.step, scores["dice"]))
@@ -238,7 +251,9 @@ class Trainer(SupervisedTrainer):
         if not self.folder.finished:
             if self.watch:
                 self.watch.bar.close()
-            self.folder.finish(self.network, self.task, self.progress, self._facts(), self.dataset.image_keys)
+            trained_on = sorted({*self.dataset.image_keys, *self._seen_before})
+            stamp = {"trained_on": trained_on, "mirror_axes": self.training.mirror_axes}
+            self.folder.finish(self.network, self.task, self.progress, self._facts(), stamp)
             if best := self.progress.best:
                 log.info(
                     "Validation Dice is %.2f on %d cases, at step %d.", 100 * best["dice"], best["cases"], best["step"]

@@ -38,7 +38,7 @@ class Validator(SupervisedEvaluator):
 
     def run(self, global_epoch: int = 1, cases: int | None = None) -> None:  # type: ignore[override]
         """`cases` takes only so many, evenly spread."""
-        count = min(cases or len(self.dataset), len(self.dataset))
+        count = len(self.dataset) if cases is None else min(cases, len(self.dataset))
         chosen = [self.dataset.data[index * len(self.dataset) // count] for index in range(count)]
         share = chosen[rank() :: world_size()]
         self._results: list[tuple[list[float | None], float]] = []

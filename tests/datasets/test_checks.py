@@ -31,7 +31,7 @@ def test_facts_of_a_known_case(tmp_path):
     folders.save(tmp_path / "labels/a.nii", labels, affine)
 
     (facts,) = check_cases(read_dataset(tmp_path), None)
-    assert (facts.channels, facts.minimum, facts.maximum) == (2, -3, 1540)
+    assert (facts.channels, facts.shows_ct_air) == (2, False)
     assert facts.voxel_counts == {0: 6000 - 1441, 4: 1440, 255: 1}
     assert facts.nonzero_box == (slice(1, 18), slice(3, 27), slice(1, 9))
     np.testing.assert_allclose(facts.centroids_mm[4], (10 - 2 * 9.5, -20 - 14.5, 30 + 3 * 4.5))

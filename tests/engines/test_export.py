@@ -166,9 +166,9 @@ def test_damaged_and_missing_engines_are_refused(bundle):
 
 def test_without_tensorrt_the_error_says_what_to_install(bundle, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt", None)
-    with pytest.raises(InputError, match=r"pip install 'leanseg\[tensorrt\]'"):
+    with pytest.raises(InputError, match=r"pip install 'tensorrt>=10'"):
         load_tensorrt_engine(small_network(), SHAPE, CPU, bundle)
-    with pytest.raises(InputError, match=r"pip install 'leanseg\[tensorrt\]'"):
+    with pytest.raises(InputError, match=r"pip install 'tensorrt>=10'"):
         export_network(small_network(), SHAPE, bundle, "tensorrt")
 
 

@@ -11,6 +11,7 @@ import torch
 
 from shared_networks import InputError, Segmenter
 from shared_networks.recipe import Profile, Structure
+from shared_networks.scans.hounsfield import in_hounsfield_units, sample_of, shows_ct_air
 from tests import phantoms
 from tests.commands import (
     LEANSEG,
@@ -254,3 +255,32 @@ def test_a_real_ct_series_gives_the_mask_of_its_nifti_conversion(shared, tmp_pat
     np.testing.assert_allclose(masks[0].affine, masks[1].affine, atol=1e-3)
     np.testing.assert_array_equal(masks[0].dataobj, masks[1].dataobj)
     assert set(np.unique(masks[0].dataobj)) == {0, 1, 4}
+
+
+def test_another_bundle_with_the_same_labels_does_not_replace_masks(bundle, tmp_path):
+    path, out = save(tmp_path / "ct.nii.gz", CT), tmp_path / "out"
+    leanseg("segment", bundle, path, out)
+    assert "failed" in refusal("segment", threshold_bundle(tmp_path / "other", spacing_mm=(2, 2, 2)), path, out)
+    np.testing.assert_array_equal(voxels(out / "ct_seg.nii.gz"), MASK)
+
+
+def test_a_scan_that_is_now_refused_loses_its_old_mask(bundle, tmp_path):
+    path, out = save(tmp_path / "ct.nii.gz", CT), tmp_path / "out"
+    leanseg("segment", bundle, path, out)
+    refusal("segment", bundle, save(path, MRI), out)
+    assert not list(out.glob("*.nii.gz"))
+
+
+def test_outputs_beside_the_scans_are_not_taken_for_scans(bundle, tmp_path):
+    save(tmp_path / "in/a_1.nii.gz", CT)
+    save(tmp_path / "in/cine.nii.gz", np.stack([CT, CT]))
+    for _ in range(2):
+        leanseg("segment", bundle, tmp_path / "in", tmp_path / "in", "--probabilities", "True")
+    assert set(outcomes(tmp_path / "in")) == {"a_1", "cine"}
+
+
+def test_real_scans_are_told_apart_by_their_values(shared):
+    ct, mr = (sample_of(voxels(shared / f"data/abdomen/{name}.nii.gz")) for name in ("ct", "mr"))
+    body = ct[ct > -200]
+    assert all(map(in_hounsfield_units, (ct, body, ct.clip(-125, 275)))) and not shows_ct_air(mr)
+    assert not any(map(in_hounsfield_units, (mr, ct + 1024, np.where(ct < -1000, -2000, ct + 1024), ct / 1000)))

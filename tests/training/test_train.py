@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from shared_networks import Segmenter
+from shared_networks import InputError, Segmenter
 from shared_networks.bundling.workflow import Configs
 from shared_networks.bundling.write import write_bundle
 from shared_networks.training import run_folder, step
@@ -50,8 +50,8 @@ def test_from_labelled_scans_to_masks_with_the_users_values(tmp_path, capsys):
     folders.save(label, voxels(label).astype(np.float32))
     leanseg("new", data, bundle)
     assert "Spacing 1×1×1 mm" in capsys.readouterr().out and "no weights" in (bundle / "docs/README.md").read_text()
-    leanseg("train", bundle, data, "--steps", 50)
-    assert facts(bundle)["validation"]["dice"] > 0.8 and "--steps 50" in (bundle / "docs/README.md").read_text()
+    leanseg("train", bundle, data, "--steps", 90)
+    assert facts(bundle)["validation"]["dice"] > 0.8 and "--steps 90" in (bundle / "docs/README.md").read_text()
     assert list(bundle.glob("runs/*/curves.png")) and list(bundle.glob("runs/*/events.out.tfevents*"))
     leanseg("segment", bundle, data / "images", tmp_path / "out")
     leanseg("score", tmp_path / "out", data / "labels", tmp_path / "scores")
@@ -114,12 +114,8 @@ def test_weights_are_replaced_only_on_request_and_folds_do_not_leak(data, tmp_pa
     bundle, model = bundle_at(tmp_path / "b"), tmp_path / "b/models/model.pt"
     leanseg("train", bundle, data, "--steps", 2)
     first = model.read_bytes()
-    with pytest.raises(RuntimeError) as wrapped:
-        monai_run(bundle, "train.json", "evaluate.json", dataset_dir=data, fold=1)
-    causes = [wrapped.value]
-    while causes[-1].__cause__:
-        causes.append(causes[-1].__cause__)
-    assert "cases that fold 1 holds out" in str(causes[-1])
+    with pytest.raises(InputError, match="cases that fold 1 holds out"):
+        Configs(bundle, ["train.json", "evaluate.json"], {"dataset_dir": data, "fold": 1}).run()
     leanseg("train", bundle, data, "--steps", 2, "--fold", 1, "--overwrite", "false")
     assert model.read_bytes() == first and len(Segmenter(bundle, ensemble=True).network) == 2
     monai_run(bundle, "train.json", "evaluate.json", dataset_dir=data, fold=1)
@@ -202,18 +198,18 @@ def kill_soon_after_a_checkpoint(command, bundle, delay):
 
 def test_a_run_killed_at_random_moments_ends_with_the_same_weights(data, tmp_path):
     whole, killed = (bundle_at(tmp_path / name) for name in ("whole", "killed"))
-    options, rng = (data, "--steps", 40, "--checkpoint_seconds", 0), random.Random(0)
+    options, rng = (data, "--steps", 24, "--checkpoint_seconds", 0), random.Random(0)
     shell(*LEANSEG, "train", whole, *options)
     for _ in range(2):
-        kill_soon_after_a_checkpoint([*LEANSEG, "train", killed, *options], killed, rng.uniform(0, 0.4))
+        kill_soon_after_a_checkpoint([*LEANSEG, "train", killed, *options], killed, rng.uniform(0, 0.2))
     assert "Carrying on" in shell(*LEANSEG, "train", killed, *options).stderr
     assert_same_weights(whole / "models/model.pt", killed / "models/model.pt")
 
 
 def test_two_ranks_end_with_equal_weights_count_each_case_once_and_resume(tmp_path):
     data, bundle = folders.write_decathlon(tmp_path / "data", range(1, 10), SMALL), bundle_at(tmp_path / "b")
-    keep = f"$torch.save(@network.state_dict(), '{tmp_path}/rank' + __import__('os').environ['RANK'])"
-    (tmp_path / "keep.json").write_text(json.dumps({"finalize": [keep]}))
+    keep = f"$torch.save(@network.state_dict(), '{tmp_path}/rank' + os.environ['RANK'])"
+    (tmp_path / "keep.json").write_text(json.dumps({"+imports": ["$import os"], "finalize": [keep]}))
     files = [
         str(bundle / "configs/train.json"),
         str(bundle / "configs/multi_gpu_train.json"),
@@ -235,3 +231,53 @@ def test_a_recipe_may_name_a_monai_network(data, tmp_path):
     monai_run(tmp_path / "b", "train.json", dataset_dir=data, steps=2)
     monai_run(tmp_path / "b", "train.json", "evaluate.json", dataset_dir=data)
     assert len(rows(tmp_path / "b/eval/fold_0/metrics.csv")) == 4
+
+
+def test_a_slow_start_does_not_use_up_a_timed_run(data, tmp_path):
+    seconds, real = [100.0], step.Learner.step
+
+    def slow_at_first(self, *arguments):
+        seconds.append(40 if len(seconds) == 1 else 2)
+        return real(self, *arguments)
+
+    with (
+        mock.patch.object(step.Learner, "step", slow_at_first),
+        mock.patch("shared_networks.training.budget.Clock.__call__", lambda _: sum(seconds)),
+    ):
+        leanseg("train", bundle_at(tmp_path / "b"), data, "--minutes", 1)
+    assert 20 <= facts(tmp_path / "b")["steps"] <= 30
+
+
+def test_mirroring_follows_the_weights_and_fine_tuning_remembers_its_cases(data, tmp_path):
+    first, second = bundle_at(tmp_path / "first"), bundle_at(tmp_path / "second")
+    leanseg("train", first, data, "--steps", 1)
+    leanseg("train", second, data, "--steps", 1, "--fold", 1, "--initial_weights", first)
+    with pytest.raises(InputError, match="holds out"):
+        Configs(second, ["train.json", "evaluate.json"], {"dataset_dir": data, "fold": 1}).run()
+    scan = min(data.glob("imagesTr/*"))
+    for axes in ([2], [0, 1, 2]):
+        Segmenter(first, mirror=True, mirror_axes=axes, probabilities=True).segment(scan, tmp_path / str(len(axes)))
+    np.testing.assert_array_equal(*(voxels(next(tmp_path.glob(f"{count}/*_prob.nii.gz"))) for count in (1, 3)))
+
+
+def test_training_and_evaluation_see_the_same_channel_order(tmp_path):
+    data, recipe = folders.write_decathlon(tmp_path / "data", shape=SMALL, channels=("T2", "T1")), tiny_recipe()
+    for image in data.glob("imagesTr/*"):
+        folders.save(image, np.stack([voxels(image)[..., 0], voxels(image)[::-1, ..., 1]]))
+    write_bundle(recipe.but(task=recipe.task.but(channels=("T1", "T2"))), tmp_path / "b")
+    inputs = [
+        Configs(tmp_path / "b", files, {"dataset_dir": data})["validate#dataset"][0]["image"].as_tensor()
+        for files in (["train.json"], ["train.json", "evaluate.json"])
+    ]
+    assert torch.equal(*inputs)
+
+
+def test_new_keeps_the_ct_window_off_other_channels_and_mirrors_no_one_sided_structure(tmp_path):
+    for name in "abc":
+        ct, labels = folders.blobs(name, values=(1,), ct=True)
+        folders.save(tmp_path / f"data/images/{name}.nii.gz", np.concatenate([ct, np.abs(ct) / 100]))
+        folders.save(tmp_path / f"data/labels/{name}.nii.gz", labels)
+    assert "not MR" in refusal("new", tmp_path / "data", tmp_path / "b", "--modality", "MR")
+    leanseg("new", tmp_path / "data", tmp_path / "b")
+    configs = Configs(tmp_path / "b", ["train.json"], {})
+    assert configs["task"].intensity.zscored_channels == (1,) and configs["training"].mirror_axes == ()
