@@ -21,7 +21,11 @@ def card_of(recipe: Recipe, bundle_root: Path) -> str:
     lines = [
         f"# {_text(recipe.name)}\n",
         f"{_text(recipe.description)} **This is not a medical device.**\n",
-        *(["![A held-out scan with this bundle's mask](overlay.png)\n"] if (bundle_root / OVERLAY).exists() else []),
+        *(
+            ["![A scan that it never saw, with this bundle's mask](overlay.png)\n"]
+            if (bundle_root / OVERLAY).exists()
+            else []
+        ),
         "```sh\nleanseg segment BUNDLE SCANS OUT",
         "python -m monai.bundle run --config_file BUNDLE/configs/inference.json --bundle_root BUNDLE \\",
         "    --dataset_dir SCANS --output_dir OUT\n```\n",
@@ -104,7 +108,7 @@ def _trained(facts: dict[str, Any], root: Path) -> str:
         chose = "" if training["keep"] == "last" else ", which also chose the checkpoint"
         rows = [f"| {_text(name)} | {100 * dice:.1f} |" for name, dice in scores["dice_by_structure"].items()]
         lines += [
-            f"\nDice on {scores['cases']} validation cases{chose}, on their own grids:\n",
+            f"\nDice on {scores['cases']} validation cases{chose}, on their own grids and before any clean-up:\n",
             "| Structure | Dice |\n|---|--:|",
             *rows,
             f"| **Mean** | **{100 * scores['dice']:.1f}** |",

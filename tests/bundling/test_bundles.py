@@ -54,7 +54,6 @@ def shrunken(recipe):
         "network_def": {"_target_": TINY[kind].target, **arguments},
         "patch_size": arguments["patch_size"],
         "task#spacing_mm": spacing,
-        "training#batch_size": 2,
         "profile": None,
     }
 

@@ -27,7 +27,7 @@ def test_the_demo_finds_a_hippocampus(tmp_path):
 
 
 def test_all_48_orientations_give_the_same_anatomy_on_their_own_grids(tmp_path):
-    segmenter, scan = Segmenter(BUNDLE, engine="torch"), nib.load(SCAN)
+    segmenter, scan = Segmenter(BUNDLE, engine="openvino"), nib.load(SCAN)
     expected = nib.Nifti1Image(segmenter(SCAN).mask, scan.affine)
     for order, signs in itertools.product(itertools.permutations(range(3)), itertools.product((1, -1), repeat=3)):
         turn = np.column_stack([order, signs])

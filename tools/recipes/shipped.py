@@ -1,7 +1,7 @@
 """Every bundle in `bundles/`: the papers' fourteen, and the hippocampus one."""
 
 from shared_networks.datasets.plan_training import fast_training
-from shared_networks.recipe import Credits, Profile, Recipe, Split, Structure, Task
+from shared_networks.recipe import Credits, Inference, Profile, Recipe, Split, Structure, Task
 from tools.recipes.networks import network
 from tools.recipes.papers import LHUNET_PAPER, PAPER_RECIPES
 
@@ -34,8 +34,9 @@ HIPPOCAMPUS = Recipe(
         dropout=0.0,
         head_layout="aligned",
     ),
-    split=Split(count=11, numbers_per_patient=2),
+    split=Split(numbers_per_patient=2),
     training=fast_training(batch_size=2, thick_slices=False, mirror_axes=(2,)).but(keep="last", average_share=0.1),
+    inference=Inference(largest_component=True),  # a crop holds one hippocampus
     credits=Credits(
         dataset="Medical Segmentation Decathlon, Task04 (hippocampus)",
         source="Vanderbilt University Medical Center (Antonelli et al., Nature Communications 13:4128, 2022)",
