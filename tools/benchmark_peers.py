@@ -52,7 +52,6 @@ def stock_monai(config: dict[str, Any], bundle: Path, images: list[str], out: Pa
             T.LoadImaged("image", ensure_channel_first=True),
             T.Orientationd("image", task["axes"], labels=None),
             T.Identityd("image") if task["resample"] == "never" else T.Spacingd("image", task["spacing_mm"]),
-            T.NormalizeIntensityd("image", channel_wise=True),
         ]
     )
     after = T.Compose(
@@ -63,6 +62,8 @@ def stock_monai(config: dict[str, Any], bundle: Path, images: list[str], out: Pa
         ]
     )
     item: Any = before({"image": images})
+    # Outside the chain, whose inverse would otherwise be applied to the scores too.
+    item["image"].as_tensor().copy_(T.NormalizeIntensity(channel_wise=True)(item["image"].as_tensor()))
     with torch.no_grad():
         inferer = SlidingWindowInferer(config["patch_size"], overlap=0.5, mode="gaussian")
         item["pred"] = inferer(item["image"][None], network)[0]  # type: ignore[index]

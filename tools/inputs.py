@@ -28,7 +28,7 @@ ABDOMEN_STRUCTURES = {
     "left adrenal": 9,
 }
 SIDE = 512
-SPACING_MM = (0.76, 0.76, 3.0)
+SPACING_MM = (0.75, 0.75, 2.5)
 AIR_HU = -1024
 NOISE_HU = 12
 

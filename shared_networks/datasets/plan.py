@@ -125,7 +125,9 @@ def _task(dataset: Dataset, facts: Sequence[CaseFacts], modality: Literal["CT", 
         low, high = low - 50 * (high - low < 100), high + 50 * (high - low < 100)
         mean, deviation = round(sample.mean(), 2), round(max(sample.std(), (high - low) / 8), 2)
         others = np.flatnonzero(np.mean([fact.in_hounsfield for fact in facts], 0) < 0.5).tolist()
-        intensity = Intensity(rule="fixed", clip=(low, high), mean=mean, deviation=deviation, zscored_channels=others)
+        intensity = Intensity(
+            rule="fixed", clip=(low, high), mean=mean, deviation=deviation, zscored_channels=tuple(others)
+        )
         why = (
             f"Intensity: CT, so every scan is clipped to the labelled voxels' {low:g} to {high:g} HU and scaled alike."
         )
