@@ -23,7 +23,8 @@ SCAN = ROOT / "tools/demo/icbm152_right_hippocampus.nii.gz"
 
 
 @pytest.fixture
-def served(tmp_path):
+def served(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # an archive fetched before is not fetched again
     leanseg("pack", NAME, tmp_path / "site")
     with ThreadingHTTPServer(
         ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")

@@ -183,7 +183,7 @@ def test_monais_engine_is_judged_by_its_scores(bundle, monkeypatch, caplog):
     script = bundle / "models/model_trt.ts"
     torch.jit.save(torch.jit.script(small_network(1)), script)
     monkeypatch.setitem(sys.modules, "torch_tensorrt", None)
-    assert_refused(bundle, r"leanseg\[monai-trt\]", small_network(1))
+    assert_refused(bundle, "monai-trt extra", small_network(1))
     monkeypatch.setitem(sys.modules, "torch_tensorrt", SimpleNamespace())
     assert "MONAI" in load_tensorrt_engine(small_network(1), SHAPE, CPU, bundle).name
     assert "model.plan cannot be used" in caplog.text

@@ -22,7 +22,7 @@ INTERPRETED = ["tests/gpu/test_operator_kernels.py", "tests/gpu/test_rewritten_l
 def test_kernels_match_plain_pytorch_in_the_interpreter():
     # Triton chooses between compiler and interpreter when it is first imported.
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *INTERPRETED]
-    settings = {**os.environ, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    settings = {**os.environ, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "PYTEST_ADDOPTS": ""}
     run = subprocess.run(command, cwd=ROOT, env=settings, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert int(run.stdout.splitlines()[-1].split()[0]) > 40, "too many were skipped"
