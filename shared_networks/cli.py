@@ -14,6 +14,7 @@ from fire.parser import DefaultParseValue
 
 from shared_networks import __version__
 from shared_networks.bundling.locate import locate_bundle, own_bundle
+from shared_networks.bundling.startup import import_monai
 from shared_networks.bundling.workflow import Configs
 from shared_networks.errors import InputError
 from shared_networks.values import checked
@@ -73,7 +74,9 @@ def segment(bundle: str, scans: str, out: str, **options: str) -> None:
             --engine auto|plain|torch|openvino|tensorrt, --precision auto|fp32.
     """
     values = _values(options) | {"dataset_dir": Path(scans), "output_dir": Path(out)}
-    Configs(locate_bundle(bundle), ["inference.json"], values).run()
+    root = locate_bundle(bundle)
+    import_monai()
+    Configs(root, ["inference.json"], values).run()
 
 
 def score(

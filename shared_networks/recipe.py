@@ -182,6 +182,13 @@ class Loss(Facts):
     head_weights: tuple[float, ...] = (1.0,)
 
 
+class EarlyPatch(Facts):
+    """A smaller patch, which trains until this share of the run has passed."""
+
+    size: Size
+    until: float = Field(gt=0, lt=1)
+
+
 class Training(Facts):
     """A run lasts `epochs`, or else a time on the clock. Without `steps_per_epoch`, an epoch has one patch a case."""
 
@@ -197,6 +204,11 @@ class Training(Facts):
     prime_classifier: bool = False  # start it with a feature for each class, and a bias toward the background
     mixed_precision: bool = True
     keep: Literal["last", "best_dice", "lowest_loss"] = "best_dice"  # judged on validation cases, never on test cases
+    # Left out when empty, since a run's folder is named after these fields.
+    early_patches: tuple[EarlyPatch, ...] = Field(default=(), exclude_if=lambda patches: not patches)
+
+    def patch_at(self, share: float, whole: Size) -> Size:
+        return next((patch.size for patch in self.early_patches if share < patch.until), whole)
 
     @property
     def mirror_axes(self) -> Axes:

@@ -79,7 +79,7 @@ def ours(configs: Configs) -> tuple[float, float]:
     dataset.prepare()
     crops = ahead(Sampler(dataset, task, training, patch, 0, 0, False), itertools.count())
     learner = Learner(configs["network_def"], training, CPU)
-    batches = (augment(crop, training.augmentation, patch, len(task.label_values), CPU) for crop in crops)
+    batches = (augment(crop, training.augmentation, len(task.label_values), CPU) for crop in crops)
     return timed(batches, lambda images, classes: learner.step(images, classes, 0.003, 0))
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shared_networks.datasets.plan_training import fast_training
+from shared_networks.datasets.plan_training import fast_training, growing_patches
 from shared_networks.engines.trt_monai import monai_export_arguments
 from shared_networks.recipe import Inference, Recipe
 from shared_networks.values import escaped
@@ -51,6 +51,8 @@ def configs_of(recipe: Recipe) -> dict[str, Config]:
     }
     if recipe.paper:
         configs["fast.json"] = _fast(recipe)
+        if recipe.network.target == "shared_networks.LHUNet":
+            configs["fast_cpu.json"] = _fast(recipe, batch_size=2, early_patches=growing_patches(recipe.network))
     return configs
 
 
@@ -197,6 +199,7 @@ def _evaluate(recipe: Recipe) -> Config:
         "protocol": "leanseg",
         "scored_values": list(paper.scored_values) if paper else [],
         **_segmenting_options(recipe, paper.inference if paper else recipe.inference),
+        "skip_air": not paper,
         "outputs": _ours("Outputs.from_options", "overwrite", output_dir="$str(@output_dir) + '/masks'", report=False),
         "validate": _segmenting("validate#", "$@cases.held_out", network),
         "scorer": _ours(
@@ -211,7 +214,7 @@ def _evaluate(recipe: Recipe) -> Config:
     }
 
 
-def _fast(recipe: Recipe) -> Config:
+def _fast(recipe: Recipe, **changes: Any) -> Config:
     """An overlay on train.json: the paper's network, data and split, with our recipe."""
     training = fast_training(
         batch_size=recipe.training.batch_size,
@@ -219,4 +222,4 @@ def _fast(recipe: Recipe) -> Config:
         mirror_axes=(),
         head_weights=recipe.training.loss.head_weights,
     )
-    return {"epochs": None, "split#spare_validation": True, "training": training.to_config()}
+    return {"epochs": None, "split#spare_validation": True, "training": training.but(**changes).to_config()}

@@ -1,6 +1,8 @@
 """The recipe that converges fast. docs/benchmarks.md has the experiments that chose it."""
 
-from shared_networks.recipe import Augment, Axes, Loss, Optimiser, Training
+import numpy as np
+
+from shared_networks.recipe import Augment, Axes, EarlyPatch, Loss, Network, Optimiser, Training
 
 UNETRPP_HEAD_WEIGHTS = (4 / 7, 2 / 7, 1 / 7)
 
@@ -33,4 +35,14 @@ def fast_training(
         foreground_share=0.5,
         average_share=0.05,
         prime_classifier=True,
+    )
+
+
+def growing_patches(lhunet: Network) -> tuple[EarlyPatch, ...]:
+    """On a CPU, many small steps learn more than a few large ones. The last quarter of a run has the whole patch."""
+    strides, depth = lhunet.arguments["strides"], len(lhunet.arguments["widths"]) - 1
+    unit = np.prod(strides, 0) if isinstance(strides, list) else strides**depth
+    return tuple(
+        EarlyPatch(size=(np.maximum(2, np.round(np.divide(lhunet.patch_size, unit) * side)) * unit).tolist(), until=until)
+        for side, until in ((0.55, 0.5), (0.8, 0.75))
     )

@@ -4,7 +4,6 @@ import ctypes
 import platform
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-KEPT_BYTES = 1 << 30
 
 
 def keep_freed_memory() -> None:
@@ -13,8 +12,8 @@ def keep_freed_memory() -> None:
     This lasts for the process, and trades memory for time. It does nothing with another C library.
     """
     if platform.libc_ver()[0] == "glibc":
-        for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(option, KEPT_BYTES)
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 30)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)  # never
 
 
 def release_freed_memory() -> None:

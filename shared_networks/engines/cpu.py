@@ -22,19 +22,19 @@ Engine = OpenVinoEngine | TorchEngine
 
 @dataclass(frozen=True)
 class Wait:
-    """Roughly how long something takes: fixed seconds, plus as long as some windows take on the plain path."""
+    """The work that repays a wait, in this run or the next: more windows than these, and more plain seconds."""
 
     seconds: float
     windows: float
 
     def repaid(self, windows: int, plain_seconds: float) -> bool:
-        return windows >= MANY_WINDOWS or (windows - self.windows) * plain_seconds > self.seconds
+        return windows >= MANY_WINDOWS or (windows > self.windows and windows * plain_seconds > self.seconds)
 
 
 # Fastest first, each with the work that repays building it, and loading it.
 KINDS: dict[type[Engine], tuple[Wait, Wait]] = {
-    OpenVinoEngine: (Wait(4.0, 5), Wait(0.7, 0.3)),
-    TorchEngine: (Wait(0.3, 3), Wait(0.1, 0.5)),
+    OpenVinoEngine: (Wait(2.5, 5), Wait(0.8, 0)),
+    TorchEngine: (Wait(0.5, 3), Wait(0.2, 0)),
 }
 
 

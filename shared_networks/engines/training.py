@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from scipy.fft import next_fast_len
 from torch import Tensor, nn
 
+from shared_networks.engines.plane_gradients import convolve
 from shared_networks.engines.rewrites.convolutions import fold_weight
 from shared_networks.engines.rewrites.target import channels_first, flat
+from shared_networks.nets.attention import ProjectedAttention
 from shared_networks.ops import deform_bags
 from shared_networks.ops.deform import DeformConv3d
 
@@ -23,10 +25,14 @@ def speed_up_training(network: nn.Module) -> None:
     for module in network.modules():
         if type(module) is DeformConv3d:
             module.__class__ = _BaggedDeform
+        elif type(module) is ProjectedAttention and not module.drop.p:
+            module.__class__ = _FusedAttention
         elif type(module) is nn.BatchNorm3d and module.affine and module.track_running_stats and module.momentum:
             module.__class__ = _WideBatchNorm
         elif type(module) is nn.Conv3d and module.stride == (1, 1, 1) and _keeps_size(module):
             module.__class__ = _Conv
+        elif type(module) is nn.ConvTranspose3d and module.groups == 1 and module.dilation == (1, 1, 1):
+            module.__class__ = _TransposedConv
 
 
 def _keeps_size(conv: nn.Conv3d) -> bool:
@@ -39,6 +45,13 @@ class _BaggedDeform(DeformConv3d):
         return deform_bags.sample_taps(x, offsets) if self.training and x.is_cpu else super().sample(x, offsets)
 
 
+class _FusedAttention(ProjectedAttention):
+    def mix(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if not (self.training and q.is_cpu):
+            return super().mix(q, keys, values)
+        return F.scaled_dot_product_attention(q, keys.mT.contiguous(), values.contiguous(), scale=1)
+
+
 class _Conv(nn.Conv3d):
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and x.is_cpu):
@@ -48,12 +61,16 @@ class _Conv(nn.Conv3d):
         if self.groups > 1 or self.dilation != (1, 1, 1):
             return super().forward(x)
         # Neighbours along x become output channels where those are too few to fill a vector.
-        narrow = self.out_channels <= 4 or (self.kernel_size == (1, 1, 1) and self.out_channels <= 16)
-        fold = math.gcd(x.shape[4], 2) if narrow else 1
-        batch, _, *grid = x.shape
-        x = channels_first(flat(x, -1), batch, *grid, -1)  # with one channel, only such strides say channels-last
-        bias = None if self.bias is None else self.bias.repeat(fold)
-        y = F.conv3d(x, fold_weight(self.weight, fold), bias, (1, 1, fold), self.padding)
+        (batch, _, *grid), (*padding, reach) = x.shape, map(int, self.padding)
+        pointwise = self.kernel_size == (1, 1, 1)
+        fold = math.gcd(grid[2], max(1, 16 // self.out_channels) if pointwise else 1 + (self.out_channels <= 4))
+        in_fold = math.gcd(fold, reach)
+        weight, bias = fold_weight(self.weight, fold, in_fold), None if self.bias is None else self.bias.repeat(fold)
+        if pointwise:
+            y = F.linear(flat(x, -1, weight.shape[1]), weight.flatten(1), bias)
+            return channels_first(y, batch, *grid, -1)
+        x = channels_first(flat(x, -1), batch, *grid[:2], -1, weight.shape[1])
+        y = convolve(x, weight, bias, (1, 1, fold // in_fold), (*padding, reach // in_fold))
         return channels_first(flat(y, -1), batch, *grid, -1)
 
     def _by_fft(self, x: Tensor) -> Tensor:
@@ -68,6 +85,14 @@ class _Conv(nn.Conv3d):
         spectrum = torch.fft.rfftn(x.to(exact).contiguous(), sizes) * response
         out = torch.fft.irfftn(spectrum, sizes)[..., : grid[0], : grid[1], : grid[2]]
         return (out if self.bias is None else out + self.bias.view(-1, 1, 1, 1)).to(x.dtype)
+
+
+class _TransposedConv(nn.ConvTranspose3d):
+    def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if not (self.training and x.is_cpu) or output_size:
+            return super().forward(x, output_size)
+        x = x.contiguous(memory_format=torch.channels_last_3d)
+        return convolve(x, self.weight, self.bias, self.stride, tuple(map(int, self.padding)), self.output_padding)
 
 
 class _WideBatchNorm(nn.BatchNorm3d):

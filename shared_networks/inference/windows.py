@@ -9,7 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shared_networks.scans.placement import bounding_box
+
 Box = tuple[slice, ...]
+_MARGIN = 4  # voxels of air that windows still cover, on each side of the body
+_SLAB_VALUES = {"cpu": 2**22, "cuda": 2**28}
 
 
 class Windows:
@@ -18,16 +22,22 @@ class Windows:
     def __init__(
         self, shape: Sequence[int], patch: Sequence[int], overlap: float, filled: Tensor | None = None
     ) -> None:
-        """Windows are skipped where `filled` (z, y, x) shows only the air around the patient."""
+        """Where `filled` (z, y, x) shows air around the patient, windows spread over the rest, or are skipped."""
         self.shape, self.patch = tuple(shape), tuple(patch)
         self.padded = tuple(map(max, shape, patch))
         self.before = [(padded - size) // 2 for padded, size in zip(self.padded, shape, strict=True)]
-        self.starts = [_starts(size, side, overlap) for size, side in zip(self.padded, patch, strict=True)]
+        self.starts = [_starts(0, size, side, overlap) for size, side in zip(self.padded, patch, strict=True)]
         self.axis = int(np.argmax(np.divide(self.padded, patch)))  # along which the slabs are smallest
-        corners = list(itertools.product(*self.starts))
-        air = None if filled is None or len(corners) == 1 else ~filled.cpu().numpy()
+        count = math.prod(map(len, self.starts))
+        air = None if filled is None or count == 1 else ~filled.cpu().numpy()
+        for axis, body in enumerate(() if air is None else bounding_box(~air)):
+            size, side = self.padded[axis], patch[axis]
+            first, stop = max(0, body.start - _MARGIN), min(size, body.stop + _MARGIN)
+            first = max(0, min(first, (first + stop - side) // 2, size - side))
+            self.starts[axis] = min(self.starts[axis], _starts(first, max(stop, first + side), side, overlap), key=len)
+        corners = itertools.product(*self.starts)
         self.corners = [corner for corner in corners if air is None or not self._is_outside(air, corner)]
-        self.skipped = len(corners) - len(self.corners)
+        self.skipped = count - len(self.corners)
 
     def _is_outside(self, air: np.ndarray, corner: Sequence[int]) -> bool:
         """Nothing but air, from the window to a side of the scan: air within the body does not count."""
@@ -43,25 +53,33 @@ class Windows:
     ) -> Iterator[Tensor]:
         """Yield the Gaussian-weighted mean of the predictions for `image` (C, z, y, x), in slabs along `self.axis`.
 
-        If windows were skipped, an extra last channel is 1 where no window reached. A slab is valid until the next.
+        If windows were skipped, an extra last channel is 1 where no window reached.
         """
         sides = zip(self.before, self.padded, self.shape, strict=True)
         pads = [pad for before, padded, size in reversed(list(sides)) for pad in (before, padded - size - before)]
         image = F.pad(image, pads) if any(pads) else image
-        axis, depth, starts = self.axis, self.patch[self.axis], self.starts[self.axis]
+        axis, depth, length = self.axis, self.patch[self.axis], self.padded[self.axis]
+        starts = self.starts[axis]
+        starts = [*range(0, starts[0], depth), *starts, *range(starts[-1] + depth, length, depth)]
         size = [depth if other == axis else side for other, side in enumerate(self.padded)]
-        sums = image.new_zeros(channels + 1, *size)  # the last channel sums the weights
+        # Channels last, as the fast engines give them: sums over unlike layouts take four times as long.
+        sums, weights = image.new_zeros(*size, channels).movedim(3, 0), image.new_zeros(1, *size)
         weight = _gaussian(self.patch).to(image.device)
+        spread = weight[..., None].repeat(1, 1, 1, channels).movedim(3, 0)
         predictions = self._predictions(image, predict, batch_size)
-        for start, following in zip(starts, [*starts[1:], self.padded[axis]], strict=True):
+        for start, following in zip(starts, [*starts[1:], length], strict=True):
             for corner in (corner for corner in self.corners if corner[axis] == start):
                 box = self._box([0 if other == axis else first for other, first in enumerate(corner)])
-                sums[:-1][box].addcmul_(next(predictions), weight)
-                sums[-1][box].add_(weight)
+                sums[box].addcmul_(next(predictions), spread)
+                weights[box].add_(weight)
             done = following - start
-            yield self._finish(sums.narrow(axis + 1, 0, done), start)
-            if following < self.padded[axis]:
-                _shift(sums, axis + 1, done)
+            rows = max(1, _SLAB_VALUES.get(image.device.type, 2**24) * depth // sums.numel())
+            for first in range(0, done, rows):
+                parts = (whole.narrow(axis + 1, first, min(rows, done - first)) for whole in (sums, weights))
+                if (mean := self._mean(*parts, start=start + first)).numel():  # or else it was all padding
+                    yield mean
+            for whole in (sums, weights) if following < length else ():
+                _shift(whole, axis + 1, done)
 
     def _predictions(
         self, image: Tensor, predict: Callable[[Tensor], Tensor], batch_size: Callable[[], int]
@@ -73,21 +91,20 @@ class Windows:
     def _box(self, corner: Sequence[int]) -> tuple:
         return (..., *(slice(first, first + side) for first, side in zip(corner, self.patch, strict=True)))
 
-    def _finish(self, sums: Tensor, start: int) -> Tensor:
+    def _mean(self, sums: Tensor, weights: Tensor, start: int) -> Tensor:
         firsts = [before - start * (axis == self.axis) for axis, before in enumerate(self.before)]
-        z, y, x = (slice(max(0, first), first + n) for first, n in zip(firsts, self.shape, strict=True))
-        sums = sums[:, z, y, x]
-        if not self.skipped:
-            return sums[:-1].div_(sums[-1])
-        unreached = sums[-1] == 0
-        sums[:-1].div_(sums[-1].masked_fill_(unreached, 1))
-        sums[-1] = unreached
-        return sums
+        z, y, x = (slice(max(0, first), max(0, first + n)) for first, n in zip(firsts, self.shape, strict=True))
+        sums, weights = sums[:, z, y, x], weights[0, z, y, x]
+        mean = sums.new_empty(len(sums) + bool(self.skipped), *weights.shape)
+        if self.skipped:
+            weights = weights + torch.eq(weights, 0, out=mean[-1])
+        mean[: len(sums)].copy_(sums).div_(weights)
+        return mean
 
 
-def _starts(size: int, side: int, overlap: float) -> list[int]:
-    count = math.ceil((size - side) / max(1, side * (1 - overlap)) - 1e-9) + 1
-    return np.linspace(0, size - side, count).round().astype(int).tolist()
+def _starts(first: int, stop: int, side: int, overlap: float) -> list[int]:
+    count = math.ceil((stop - first - side) / max(1, side * (1 - overlap)) - 1e-9) + 1
+    return np.linspace(first, stop - side, count).round().astype(int).tolist()
 
 
 def _gaussian(patch: Sequence[int]) -> Tensor:

@@ -68,6 +68,9 @@ class ProjectedAttention(nn.Module):
         k, v = self.key_map(k.transpose(1, 2)), v.transpose(1, 2)
         v = self.key_map(v) if self.value_map is None else self.value_map(v)  # (B, C, p)
         keys = split_heads(k.transpose(1, 2), self.heads).transpose(2, 3) * self.temperature
-        weights = self.drop((split_heads(F.normalize(q, dim=1), self.heads) @ keys).softmax(-1))  # (B, h, N, p)
-        out = weights @ split_heads(v.transpose(1, 2), self.heads)
+        out = self.mix(split_heads(F.normalize(q, dim=1), self.heads), keys, split_heads(v.transpose(1, 2), self.heads))
         return reshape_items(out.permute(0, 3, 1, 2), item_shape(q)) if self.scrambled else merge_heads(out)
+
+    def mix(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """(B, h, N, d), (B, h, d, p) and (B, h, p, d) to (B, h, N, d)."""
+        return self.drop((q @ keys).softmax(-1)) @ values

@@ -59,9 +59,12 @@ class HybridBlock(nn.Module):
         self.large_kernel_scale = nn.Parameter(torch.ones(1, width, 1, 1, 1))
         self.attention = attention
         self.attention_scale = nn.Parameter(torch.ones(1, width, 1, 1, 1))
+        self.attends = True
         self.norm = nn.BatchNorm3d(width)
         self.refine = Refine(width, 1, dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate = 1 + self.large_kernel_scale * self.large_kernel(x) + self.attention_scale * self.attention(x)
+        gate = 1 + self.large_kernel_scale * self.large_kernel(x)
+        if self.attends:
+            gate = gate + self.attention_scale * self.attention(x)
         return x + self.refine(self.norm(x * gate))

@@ -92,6 +92,7 @@ class LHUNet(nn.Module):
             return HybridBlock(widths[level], branch, lka_form == "squared", dropout)
 
         self.window_shape = [in_channels, *grids[0]]
+        self.strides, self.patch_size = steps, grids[0]
         self.stem = nn.Sequential(nn.Conv3d(in_channels, widths[0], 1), nn.PReLU(), nn.BatchNorm3d(widths[0]))
         self.encoder = nn.ModuleList()
         self.decoder = nn.ModuleList()  # deepest first
@@ -112,6 +113,13 @@ class LHUNet(nn.Module):
                 nn.init.normal_(module.weight, std=0.02)
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
+
+    def train_on(self, patch_size: Sequence[int]) -> None:
+        """Take patches of another size, to train quickly. Attention has weights for each voxel, so it rests meanwhile."""
+        self.window_shape[1:] = grids_of(list(patch_size), self.strides)[0]
+        for block in self.modules():
+            if isinstance(block, HybridBlock):
+                block.attends = list(patch_size) == self.patch_size
 
     @torch.jit.export
     def features(self, image: Tensor) -> Tensor:

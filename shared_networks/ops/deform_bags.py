@@ -8,6 +8,8 @@ from torch import Tensor
 
 from shared_networks.ops.deform import corner_rows, locate_taps, pad_to_table
 
+_CACHED_VALUES = 2**16  # so many, for each of the eight corners, stay in the cache
+
 
 class _Trilinear(torch.autograd.Function):
     """Reads `rows` (R, C) in the cells whose first corner is `first` (M), at `shares` (3, M) of the way across."""
@@ -30,12 +32,14 @@ class _Trilinear(torch.autograd.Function):
         order = first.argsort().int()
         starts = F.pad(first.bincount(minlength=len(rows)).cumsum(0)[:-1], (1, 0)).int()
         grad_rows, along = torch.zeros_like(rows), torch.empty_like(weights)
-        ones, read = grad.new_ones(grad.shape[1]), torch.empty_like(grad)
         for corner, step in enumerate(corners.tolist()):
             sorted_weights = weights[corner].index_select(0, order)
             sums = F.embedding_bag(order, grad, starts, mode="sum", per_sample_weights=sorted_weights)
             grad_rows[step:] += sums[: len(rows) - step]
-            torch.mv(torch.index_select(rows[step:], 0, first, out=read).mul_(grad), ones, out=along[corner])
+        size = _CACHED_VALUES // grad.shape[1]
+        for cells, given, dots in zip(first.split(size), grad.split(size), along.split(size, 1), strict=True):
+            read = rows.index_select(0, (cells + corners[:, None]).flatten()).view(8, *given.shape)
+            dots.copy_(read.mul_(given) @ grad.new_ones(grad.shape[1]))
         z, y, x = shares
         cube = along.view(2, 2, 2, -1)
         lines, slopes = torch.lerp(cube[:, :, 0], cube[:, :, 1], x), cube[:, :, 1] - cube[:, :, 0]

@@ -14,11 +14,9 @@ _VOLUME = (1, 2, 3)
 _MOST_SMOOTHED_CLASSES = 8  # up to here, labels are interpolated class by class; beyond, the nearest is taken
 
 
-def augment(
-    crops: Crops, steps: Sequence[Augment], patch: Sequence[int], class_count: int, device: torch.device
-) -> tuple[Tensor, Tensor]:
+def augment(crops: Crops, steps: Sequence[Augment], class_count: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Images (B, C, z, y, x) and classes (B, z, y, x), of the patch's size."""
-    images, classes = _turned(crops, patch, class_count, device)
+    images, classes = _turned(crops, class_count, device)
     volumes = images.flatten(0, 1)
     for step in steps:
         if change := _CHANGES.get(step.kind):
@@ -30,7 +28,8 @@ def augment(
     return volumes.view_as(images), classes
 
 
-def _turned(crops: Crops, patch: Sequence[int], class_count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _turned(crops: Crops, class_count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    patch = crops.patch
     wide_images, wide_classes = (tensor.to(device, non_blocking=True) for tensor in crops[:2])
     size = np.array(wide_classes.shape[1:])
     centre: tuple = (..., *(slice(first, first + side) for first, side in zip((size - patch) // 2, patch, strict=True)))

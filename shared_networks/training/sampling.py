@@ -18,6 +18,7 @@ class Crops(NamedTuple):
     images: Tensor  # (B, C, z, y, x) float16
     classes: Tensor  # (B, z, y, x)
     matrices: np.ndarray  # (B, 3, 3), from voxels of the patch to voxels of the crop, about their centres
+    patch: tuple[int, ...]
     rng: np.random.Generator  # for the augmentation that follows
 
 
@@ -46,7 +47,7 @@ class Sampler:
             for crop, channel in zip(images[sample], case.image, strict=True):
                 np.flip(crop, flips)[target] = channel[source]
             np.flip(classes[sample], flips)[target] = case.classes[source]
-        return Crops(self._tensor(images), self._tensor(classes), matrices, rng)
+        return Crops(self._tensor(images), self._tensor(classes), matrices, tuple(self.patch.tolist()), rng)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).pin_memory() if self.pin else torch.from_numpy(array)

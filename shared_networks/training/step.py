@@ -1,6 +1,7 @@
 """One training step, as fast as the device allows, and the running average of the weights."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ class Learner:
     def __init__(self, network: nn.Module, training: Training, device: torch.device) -> None:
         self.training, self.device = training, device
         self.averaged, self.live = network.to(device).eval(), copy.deepcopy(network).to(device).train()
+        if training.early_patches and not hasattr(network, "train_on"):
+            raise InputError(f"{type(network).__name__} takes one size of patch, so early_patches must be empty.")
         self.loss = DiceCrossEntropy(training.loss)
         ours = type(network).__module__.startswith("shared_networks")
         if device.type == "cuda":
@@ -56,6 +59,12 @@ class Learner:
         self._graph: torch.cuda.CUDAGraph | None = None
         sides = [module.state_dict().values() for module in (self.averaged, self.live)]
         self._pairs = [[tensor for tensor in side if tensor.is_floating_point()] for side in sides]
+
+    def use_patch(self, size: Sequence[int]) -> None:
+        """Train on patches of this size from now on."""
+        if self.training.early_patches:
+            self.live.train_on(size)  # type: ignore[operator]
+        self._graph = None
 
     def step(self, images: Tensor, classes: Tensor, rate: float, steps_done: int) -> Tensor:
         """Returns the loss plus zero times the gradient's norm, so it is finite only if the whole step was."""

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from shared_networks.errors import InputError
 from shared_networks.files import text_key
 from shared_networks.inference.pipeline import ahead
 from shared_networks.inference.windows import Windows
-from shared_networks.recipe import Split, Task, Training
+from shared_networks.recipe import Size, Split, Task, Training
 from shared_networks.training.augment import augment
 from shared_networks.training.budget import DEFAULT_MINUTES, Budget, Clock, Pace, learning_rate
 from shared_networks.training.cache import CachedCases
@@ -83,7 +83,7 @@ class Trainer(SupervisedTrainer):
         self.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         self._handlers, self.bundle_root = list(train_handlers or ()), Path(bundle_root)
         self.dataset, self.validator, self.problems = dataset, validator, problems
-        self.task, self.training, self.split, self.patch_size = task, training, split, tuple(patch_size)
+        self.task, self.training, self.split, self.patch_size = task, training, split, checked("patch_size", patch_size, Size)
         self.fold, self.seed = fold, checked("seed", seed, int) % 2**32
         self.overwrite = checked("overwrite", overwrite, bool)
         self._seen_before: list[str] = []
@@ -149,9 +149,7 @@ class Trainer(SupervisedTrainer):
         self._losses: list[Tensor] = []
         validation = (len(self.validator.dataset), self._steps_a_validation_case())
         self.pace = Pace(self.budget, self.clock, self.progress, self.epoch_steps, *validation)
-        on_gpu, step = device.type == "cuda", self.progress.step
-        sampler = Sampler(self.dataset, self.task, self.training, self.patch_size, self.seed, rank(), pin=on_gpu)
-        batches: Any = stack.enter_context(closing(ahead(sampler, itertools.count(step), 4 if on_gpu else 1)))  # type: ignore[type-var]
+        step, batches = self.progress.step, stack.enter_context(closing(self._batches()))
         self.state.iteration, self.state.epoch, self.state.max_epochs = step, step // self.epoch_steps, 2**31
         self.state.epoch_length = self.epoch_steps
         try:
@@ -162,12 +160,24 @@ class Trainer(SupervisedTrainer):
                 "training#batch_size, or plan a smaller network with `leanseg new --hardware cpu`."
             ) from None
 
+    def _patch(self) -> Size:
+        return self.training.patch_at(self.progress.share, self.patch_size)
+
+    def _batches(self) -> Generator[Crops, None, None]:
+        on_gpu = self.state.device.type == "cuda"
+        while True:
+            self.learner.use_patch(patch := self._patch())
+            sampler = Sampler(self.dataset, self.task, self.training, patch, self.seed, rank(), pin=on_gpu)
+            with closing(ahead(sampler, itertools.count(self.progress.step), 4 if on_gpu else 1)) as batches:
+                while self._patch() == patch:
+                    yield next(batches)
+
     def _iteration(self, engine: Any, crops: Crops) -> dict:  # type: ignore[override]
         progress, device = self.progress, self.state.device
         seed = int(np.random.SeedSequence([self.seed, rank(), progress.step]).generate_state(1)[0])
         (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
         steps, classes = self.training.augmentation, len(self.task.label_values)
-        images, labels = augment(crops, steps, self.patch_size, classes, device)
+        images, labels = augment(crops, steps, classes, device)
         epochs = self.budget.steps / self.epoch_steps if self.budget.steps else self.training.epochs or 1000
         self._rate = learning_rate(self.training.optimiser, progress.share, epochs)
         loss = self.learner.step(images, labels, self._rate, progress.step)
@@ -189,7 +199,7 @@ class Trainer(SupervisedTrainer):
             self._losses = []
             if self.watch:
                 self.watch.log(progress.step, loss=progress.losses[-1][1], learning_rate=self._rate)
-        if due.validation:
+        if due.validation and self._patch() == self.patch_size:  # until then, part of the network is untrained
             self._validate()
         if self.watch and loss is not None:
             self.watch.show(progress, loss, due.seconds_left)

@@ -10,6 +10,7 @@ from monai.inferers import SlidingWindowInferer, sliding_window_inference
 
 from shared_networks import Segmenter
 from shared_networks.bundling.workflow import Configs
+from shared_networks.inference import windows as windows_module
 from shared_networks.inference.windows import Windows
 from shared_networks.recipe import Structure
 from tests.commands import ct_phantom, leanseg, threshold_bundle, thresholded, tiny_recipe, voxels, with_weights
@@ -83,6 +84,29 @@ def test_windows_of_outside_air_are_skipped_and_change_no_label(tmp_path):
     assert outcome.windows_skipped > outcome.windows_run > 0
     np.testing.assert_array_equal(voxels(tmp_path / "out/ct_seg.nii.gz"), thresholded(ct))
     np.testing.assert_allclose(voxels(tmp_path / "out/ct_prob.nii.gz").sum(-1), 1, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_windows_spread_over_a_body_reach_all_of_it(seed, monkeypatch):
+    monkeypatch.setitem(windows_module._SLAB_VALUES, "cpu", 3000)
+    rng = np.random.default_rng(seed)
+    shape, patch = rng.integers(5, 70, 3).tolist(), rng.integers(6, 20, 3).tolist()
+    filled = torch.zeros(shape, dtype=torch.bool)
+    filled[tuple(slice(*sorted(rng.choice(side + 1, 2, replace=False))) for side in shape)] = True
+    image, windows = torch.from_numpy(rng.random((2, *shape), np.float32)), Windows(shape, patch, 0.5, filled)
+    assert len(windows.corners) + windows.skipped == len(Windows(shape, patch, 0.5).corners)
+    for starts, side in zip(windows.starts, patch, strict=True):
+        assert (np.diff(starts) <= side / 2 + 0.5).all()
+    blended = torch.cat(list(windows.blend(image, lambda batch: batch, lambda: 2, 2)), windows.axis + 1)
+    reached = blended[2] == 0 if windows.skipped else torch.ones_like(filled)
+    assert reached[filled].all()
+    torch.testing.assert_close(blended[:2], image * reached)
+
+
+def test_air_around_a_body_costs_no_windows():
+    filled = torch.zeros(16, 200, 200, dtype=torch.bool)
+    filled[:, 50:90, 101:141] = True
+    assert len(Windows(filled.shape, (16, 32, 32), 0.5, filled).corners) == 4
 
 
 def test_air_inside_the_body_is_not_skipped():

@@ -41,7 +41,7 @@ def batches(steps, shape=(20, 40, 30), patch=(12, 16, 16), classes=3, **training
     labels[2:9, 3:11, 18:27] = 2
     recipe, case = tiny_recipe(), Cached(labels[None].astype(np.float16), labels, _points(labels))
     sampler = Sampler([case], recipe.task, recipe.training.but(augmentation=steps, **training), patch, 0, 0, False)
-    return [augment(sampler(step), steps, patch, classes, CPU) for step in range(10)]
+    return [augment(sampler(step), steps, classes, CPU) for step in range(10)]
 
 
 @pytest.mark.parametrize("classes", [3, 20])
