@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from shared_networks.datasets.plan_training import fast_training
 from shared_networks.engines.agreement import seeded_windows
 from shared_networks.engines.cuda import HalfEngine, PlainEngine, build_cuda_engine
-from shared_networks.engines.kernels import has_bfloat16, set_fused, use_kernels
+from shared_networks.engines.kernels import set_fused, use_kernels
 from shared_networks.ops import window
+from shared_networks.training.step import Learner
 from tools.check_exports import seeded_network
 
 DEVICE = torch.device("cuda", 0)
@@ -125,36 +127,25 @@ def inference(name: str) -> Iterator[Way]:
 
 
 def training(name: str) -> Iterator[Way]:
-    """One step of cross-entropy and SGD."""
+    """One step of the fast recipe, without data."""
     source, window_shape = seeded_network(name)
     has_kernels = any(hasattr(module, "fused") for module in source.modules())
-    if use_kernels(source, DEVICE) != has_kernels:
+    if use_kernels(copy.deepcopy(source), DEVICE) != has_kernels:
         raise AssertionError("the kernels failed their check")
     images = torch.randn(TRAINING_BATCH, *window_shape, device=DEVICE)
     labels = torch.randint(2, (TRAINING_BATCH, *window_shape[1:]), device=DEVICE)
-    dtype = torch.bfloat16 if has_bfloat16(DEVICE) else torch.float16
+    recipe = fast_training(batch_size=TRAINING_BATCH, thick_slices=False, mirror_axes=())
 
-    def prepare(fast: bool, kernels: bool) -> Callable[[], Any]:
-        network: Any = copy.deepcopy(source).train().to(DEVICE)
-        for module in network.modules():
-            if fast and isinstance(module, nn.Conv3d | nn.ConvTranspose3d):
-                module.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
-        set_fused(network, kernels)
-        optimiser = torch.optim.SGD(network.parameters(), lr=1e-4, momentum=0.9)
+    def prepare(graph: bool, kernels: bool) -> Callable[[], Any]:
+        learner = Learner(copy.deepcopy(source), recipe, DEVICE)
+        learner.captures = graph
+        set_fused(learner.live, kernels)
+        return partial(learner.step, images, labels, 1e-4, 0)
 
-        def step() -> None:
-            optimiser.zero_grad()
-            with torch.autocast(DEVICE.type, dtype, cache_enabled=False):
-                loss = F.cross_entropy(network(images), labels, reduction="none").mean()
-            loss.backward()
-            optimiser.step()
-
-        return graphed(step) if fast else step
-
-    yield Way("eager mixed precision", partial(prepare, False, False))
-    yield Way("channels-last, CUDA graph, no kernels", partial(prepare, True, False))
+    yield Way("eager, no kernels", partial(prepare, False, False))
+    yield Way("CUDA graph, no kernels", partial(prepare, True, False))
     if has_kernels:
-        yield Way("channels-last, CUDA graph, kernels", partial(prepare, True, True))
+        yield Way("CUDA graph, kernels", partial(prepare, True, True))
 
 
 def tensorrt(name: str) -> Iterator[Way]:

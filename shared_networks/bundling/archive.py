@@ -62,10 +62,11 @@ def fetch(url: str) -> Path:
         if not re.fullmatch("[0-9a-f]{64}", expected := fragment.lower()):
             raise InputError(f"{url}: its checksum is not a SHA-256. Ask its publisher for the .sha256 file.")
         home = cache_dir("bundles") / expected
-        if not home.exists():
+        if not home.exists() or parts.scheme == "file":  # one at hand is checked every time
             archive = _download(url, scratch / "bundle.zip", MAX_BUNDLE_BYTES)
             if file_sha256(archive) != expected:
                 raise InputError(f"{url} does not match its checksum, so it is damaged or was changed. Fetch it again.")
+        if not home.exists():
             _unpack(archive, scratch / "unpacked", url)
             shutil.move(scratch / "unpacked", home)
     return next(home.glob("*/configs")).parent

@@ -97,10 +97,11 @@ def _trained(facts: dict[str, Any], root: Path) -> str:
     command = f"leanseg train BUNDLE DATA{overlay} " + " ".join(
         f"--{name} {value:g}" for name, value in options.items()
     )
+    each = f", in each of {facts['processes']} processes" * (facts["processes"] > 1)
     lines = [
         f"{'Fine-tuned' if facts['fine_tuned'] else 'Trained'} on {cases['train']} cases for {facts['steps']:,} steps "
         f"of batch {training['batch_size']}, with {training['optimiser']['kind']} in {facts['precision']}. That took "
-        f"{facts['minutes']:.1f} minutes in {facts['processes']} process(es) on {facts['hardware']}. "
+        f"{facts['minutes']:.1f} minutes on {facts['hardware']}{each}. "
         "`models/training.json` has the whole recipe.\n",
         f"```sh\n{command}\n```" + ("" if configs else "\n\nThe recipe was changed by further options."),
     ]
@@ -108,7 +109,7 @@ def _trained(facts: dict[str, Any], root: Path) -> str:
         chose = "" if training["keep"] == "last" else ", which also chose the checkpoint"
         rows = [f"| {_text(name)} | {100 * dice:.1f} |" for name, dice in scores["dice_by_structure"].items()]
         lines += [
-            f"\nDice on {scores['cases']} validation cases{chose}, on their own grids and before any clean-up:\n",
+            f"\nDice on {scores['cases']} validation cases{chose}, on their own grids, with no mirroring or clean-up:\n",
             "| Structure | Dice |\n|---|--:|",
             *rows,
             f"| **Mean** | **{100 * scores['dice']:.1f}** |",

@@ -10,7 +10,6 @@ import numpy as np
 from shared_networks.bundling.locate import locate_bundle
 from shared_networks.bundling.workflow import Configs
 from shared_networks.errors import InputError
-from shared_networks.inference.folder import FolderEvaluator, list_scans
 from shared_networks.inference.journal import Outcome
 from shared_networks.inference.origin import origin_of
 from shared_networks.inference.pipeline import apply
@@ -43,10 +42,10 @@ class Segmenter:
 
     def __init__(self, bundle: Path | str, **options: Any) -> None:
         paths = {"weights": _as_paths(options["weights"])} if options.get("weights") else {}
-        self._configs = Configs(locate_bundle(bundle), ["inference.json"], options | paths)
+        self._root, self._options = locate_bundle(bundle).absolute(), options | paths
+        self._configs = self._configs_with({})
         self.task, self._inferer = self._configs["task"], self._configs["inferer"]
-        self._device = self._configs["preprocessing"].transforms[-1].device
-        self.network = self._configs["network"].to(self._device)
+        self.network = self._configs["network"].to(self._configs["preprocessing"].transforms[-1].device)
 
     def __call__(self, scan: Path | str | Sequence[Path | str]) -> Segmentation:
         """One scan, in memory: a file, a DICOM series, or a list with one file a channel."""
@@ -63,18 +62,13 @@ class Segmenter:
 
     def segment(self, scans: Path | str, output_dir: Path | str) -> list[Outcome]:
         """As `leanseg segment`. A scan that fails raises nothing here: its outcome has an `error`."""
-        from monai.data import Dataset
+        loaded = {"network": self.network, "inferer": self._inferer}
+        configs = self._configs_with(loaded | {"dataset_dir": Path(scans), "output_dir": Path(output_dir)})
+        self._inferer.outputs = configs["outputs"]
+        return configs["evaluator"].segment()
 
-        configs = self._configs
-        outputs = self._inferer.outputs = configs["outputs"].but(output_dir=Path(output_dir))
-        for step in configs["postprocessing"].transforms:
-            if isinstance(step, SaveMaskd):
-                step.outputs = outputs
-        dataset = Dataset(list_scans(Path(scans), self.task, outputs), configs["preprocessing"])
-        parts = (self.network, self._inferer, configs["postprocessing"], self.task, outputs)
-        return FolderEvaluator(
-            self._device, dataset, *parts, configs["_meta_#name"], configs["_meta_#version"]
-        ).segment()
+    def _configs_with(self, values: dict[str, Any]) -> Configs:
+        return Configs(self._root, ["inference.json"], self._options | values)
 
 
 def _as_paths(weights: Any) -> list[Path]:

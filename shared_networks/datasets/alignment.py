@@ -4,11 +4,9 @@ import itertools
 import logging
 
 import numpy as np
-from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
 
 from shared_networks.datasets.case import Case
 from shared_networks.errors import InputError
-from shared_networks.scans.grid import Grid
 from shared_networks.scans.scan import Scan
 
 logger = logging.getLogger(__name__)
@@ -22,10 +20,8 @@ SAME_PLACE = 0.8  # two ways round that share this much of the label are not riv
 
 def align_label(case: Case, scan: Scan, mask: Scan) -> np.ndarray:
     """The label's values (i, j, k). A label may store the image's voxels in another order, if its header says so."""
-    turn = io_orientation(np.linalg.solve(scan.grid.affine, mask.grid.affine))
-    labels = apply_orientation(mask.voxels[0], turn)
-    if scan.grid.matches(Grid(labels.shape, mask.grid.affine @ inv_ornt_aff(turn, mask.grid.shape))):
-        return labels
+    if (labels := scan.grid.reordered(mask.voxels, mask.grid)) is not None:
+        return labels[0]
     if case.label_header_trusted or mask.grid.shape != scan.grid.shape:
         raise InputError(
             f"the label {case.label} is {mask.grid}, but the image is {scan.grid}. Export it on the image's grid."

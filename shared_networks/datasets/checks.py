@@ -13,6 +13,7 @@ import numpy as np
 from shared_networks.datasets.alignment import align_label
 from shared_networks.datasets.case import Case, Dataset
 from shared_networks.errors import InputError
+from shared_networks.scans.components import strays
 from shared_networks.scans.grid import Grid
 from shared_networks.scans.hounsfield import in_hounsfield_units, sample_of, shows_ct_air
 from shared_networks.scans.read import read_mask, read_scan
@@ -21,6 +22,7 @@ from shared_networks.scans.scan import Scan
 logger = logging.getLogger(__name__)
 
 SAMPLE_SIZE = 1000
+MOST_TRACED = 16  # structures whose parts are counted: each takes a pass over the labels
 MOST_THREADS = 4  # each holds one case in memory
 
 
@@ -37,6 +39,7 @@ class CaseFacts:
     digest: str  # of the image's voxels
     in_hounsfield: tuple[bool, ...]  # for each channel
     shows_ct_air: bool
+    stray_share: float  # the most of any structure that lies outside its largest part, or 1 if they are many
 
 
 def read_case(case: Case, assumed_spacing_mm: tuple[float, float, float] | None = None) -> tuple[Scan, np.ndarray]:
@@ -101,7 +104,12 @@ def _facts(case: Case, scan: Scan, labels: np.ndarray) -> CaseFacts:
         digest=digest.hexdigest(),
         in_hounsfield=tuple(in_hounsfield_units(sample_of(channel)) for channel in voxels),
         shows_ct_air=shows_ct_air(sample_of(voxels[0])),
+        stray_share=_stray_share(labels, centroids_mm.keys()),
     )
+
+
+def _stray_share(labels: np.ndarray, values: Collection[int]) -> float:
+    return 1.0 if len(values) > MOST_TRACED else max((strays(labels, value)[2] for value in values), default=0.0)
 
 
 def _labelled_voxels(labels: np.ndarray, grid: Grid) -> tuple[dict[int, int], dict[int, np.ndarray], np.ndarray]:

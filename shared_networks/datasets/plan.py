@@ -13,10 +13,12 @@ from shared_networks.datasets.patients import person_of
 from shared_networks.datasets.plan_network import plan_network
 from shared_networks.datasets.plan_training import UNETRPP_HEAD_WEIGHTS, fast_training
 from shared_networks.errors import InputError
-from shared_networks.recipe import Axes, Credits, Intensity, Network, Profile, Recipe, Split, Structure, Task
+from shared_networks.recipe import Axes, Credits, Inference, Intensity, Network, Profile, Recipe, Split, Structure, Task
+from shared_networks.scans.guards import FLAGGED_STRAYS
 from shared_networks.scans.orientation import Orientation, slice_axis
 
 MOST_STRUCTURES = 255
+FEWEST_TO_SHOW_ONE_PART = 20  # patients
 _SIDE = re.compile(r"(?<![a-z])(left|right|l|r|lt|rt)(?![a-z])")
 
 
@@ -66,6 +68,9 @@ def plan(
         why,
         f"Batch {training.batch_size}. {split.count} folds of whole patients: {patients} in {len(facts)} cases.",
     ]
+    one_part = patients >= FEWEST_TO_SHOW_ONE_PART and max(fact.stray_share for fact in facts) <= FLAGGED_STRAYS
+    if one_part:
+        reasons.append("Clean-up: each structure keeps its largest part, since every label has it in one piece.")
     title = dataset.name or name
     recipe = Recipe(
         name=name,
@@ -75,6 +80,7 @@ def plan(
         network=network,
         split=split,
         training=training,
+        inference=Inference(largest_component=one_part),
         credits=Credits(dataset=title, source=dataset.source or "", terms=dataset.terms or ""),
     )
     return recipe, reasons

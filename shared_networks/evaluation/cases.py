@@ -6,7 +6,6 @@ from pathlib import Path
 from uuid import uuid4
 
 import numpy as np
-from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
 
 from shared_networks.errors import InputError
 from shared_networks.evaluation.metrics import Score, label_values, score_masks
@@ -118,7 +117,7 @@ class PairScorer:
         except InputError as error:
             result.problems.append(f"the {role} cannot be used, so every structure counts as missed. {error}")
             return None
-        voxels = on_grid(mask, reference.grid)
+        voxels = reference.grid.reordered(mask.voxels, mask.grid)
         if voxels is None:
             raise InputError(
                 f"The masks are on different grids: {path} is {mask.grid}, but the reference is {reference.grid}. "
@@ -142,14 +141,6 @@ class PairScorer:
             )
 
 
-def on_grid(scan: Scan, grid: Grid) -> np.ndarray | None:
-    """The voxels as `grid` orders them, if they differ only in the order and direction of their axes."""
-    turn = io_orientation(np.linalg.solve(grid.affine, scan.grid.affine))
-    voxels = apply_orientation(scan.voxels, np.vstack([(0, 1), turn + np.array((1, 0))]))
-    turned = Grid(voxels.shape[1:], scan.grid.affine @ inv_ornt_aff(turn, scan.grid.shape))
-    return voxels if grid.matches(turned) else None
-
-
 def _image(pair: Pair, reference: Scan, result: PairResult) -> np.ndarray | None:
     """The scan only serves the picture, so trouble with it is a note."""
     if not pair.scan:
@@ -159,7 +150,7 @@ def _image(pair: Pair, reference: Scan, result: PairResult) -> np.ndarray | None
     except InputError as error:
         result.notes.append(f"drawn without its scan. {error}")
         return None
-    voxels = on_grid(scan, reference.grid)
+    voxels = reference.grid.reordered(scan.voxels, scan.grid)
     if voxels is None:
         result.notes.append(f"drawn without its scan: {pair.scan[0]} is {scan.grid}, not {reference.grid}.")
     return voxels

@@ -1,6 +1,6 @@
 """The steps of a bundle's `preprocessing` and `postprocessing`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ from shared_networks.inference.origin import Origin, origin_of
 from shared_networks.inference.outputs import Outputs
 from shared_networks.inference.restore import Readout, restore
 from shared_networks.recipe import Profile, Task
+from shared_networks.scans.components import strays
 from shared_networks.scans.find import find_scans
-from shared_networks.scans.guards import check_header, check_intensities, mask_flags
-from shared_networks.scans.placement import Placement, assumed_spacing, bounding_box, network_input
+from shared_networks.scans.guards import FLAGGED_STRAYS, check_header, check_intensities, mask_flags
+from shared_networks.scans.placement import Placement, assumed_spacing, network_input
 from shared_networks.scans.read import read_header, read_scan
 from shared_networks.scans.source import Source
 from shared_networks.scans.write import write_mask
@@ -94,16 +95,26 @@ class RestoreMaskd(Transform):
             restore([scores], 0, readout, origin.placement, origin.header, self.task, mask[0])
         else:
             raise ValueError(f"pred has shape {tuple(pred.shape)}: it is neither this scan's mask nor its scores.")
-        if self.largest_component:
-            for frame in mask:
-                _keep_largest(origin.placement.seen(frame), self.task.label_values[1:])
+        removed = self._keep_largest(origin.placement.seen(mask)) if self.largest_component else []
         volumes = [self._volumes_ml(frame, origin.header.grid.voxel_ml) for frame in mask]
         return {
             **data,
             "pred": origin.attach(torch.from_numpy(mask), origin.header.grid.affine, restored=True),
             "volumes_ml": volumes,
-            "flags": origin.flags + mask_flags(volumes, self.task, self.profile),
+            "flags": origin.flags + removed + mask_flags(volumes, self.task, self.profile),
         }
+
+    def _keep_largest(self, frames: np.ndarray) -> list[str]:
+        """In place. Returns a flag for each structure that lost much."""
+        flags = []
+        for value, name in self.task.label_names.items():
+            most = 0.0
+            for frame in frames:
+                box, stray, share = strays(frame, value)
+                frame[box][stray], most = 0, max(most, share)
+            if most > FLAGGED_STRAYS:
+                flags.append(f"Keeping one part of {name} removed {most:.0%} of it. See --largest_component.")
+        return flags
 
     def _volumes_ml(self, frame: np.ndarray, voxel_ml: float) -> dict[int, float]:
         values = self.task.label_values
@@ -137,13 +148,3 @@ def _origin(data: Mapping[str, Any]) -> Origin:
     if origin is None:
         raise ValueError('Postprocessing needs the "image" that preprocessing gave, with its metadata, beside "pred".')
     return origin
-
-
-def _keep_largest(mask: np.ndarray, values: Sequence[int]) -> None:
-    from scipy import ndimage
-
-    for value in values:
-        if box := bounding_box(mask == value):
-            parts, _ = ndimage.label(mask[box] == value)
-            largest = np.bincount(parts.ravel())[1:].argmax() + 1
-            mask[box][(parts != 0) & (parts != largest)] = 0

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 import numpy as np
+from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
 
 SAME_GRID_TOLERANCE = 0.1  # in voxels, at any corner: header rounding passes, a half-voxel shift does not
 
@@ -29,6 +30,13 @@ class Grid:
         corners = np.array([(*corner, 1) for corner in itertools.product(*((-0.5, n - 0.5) for n in self.shape))]).T
         drift = np.linalg.solve(self.affine, other.affine @ corners) - corners
         return bool(np.abs(drift).max() <= SAME_GRID_TOLERANCE)
+
+    def reordered(self, voxels: np.ndarray, theirs: "Grid") -> np.ndarray | None:
+        """`voxels` (n, i, j, k) on this grid, if their own differs from it only in the order and direction of axes."""
+        turn = io_orientation(np.linalg.solve(self.affine, theirs.affine))
+        voxels = apply_orientation(voxels, np.vstack([(0, 1), turn + np.array((1, 0))]))
+        turned = Grid(voxels.shape[1:], theirs.affine @ inv_ornt_aff(turn, theirs.shape))
+        return voxels if self.matches(turned) else None
 
     def __str__(self) -> str:
         spacing = "×".join(f"{mm:.4g}" for mm in self.spacing_mm)

@@ -15,6 +15,7 @@ REFUSED_EXTENT = 2.5  # times the largest training scan's size, as the geometric
 FLAGGED_EXTENT = 1.3
 FLAGGED_SPACING = 1.5
 FLAGGED_VOLUME = 2.0
+FLAGGED_STRAYS = 0.1  # a structure's share outside its largest part
 
 
 def check_header(header: Header, task: Task, profile: Profile | None) -> list[str]:

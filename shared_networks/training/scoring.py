@@ -46,6 +46,8 @@ def load_fold_weights(
             f"here, such as {seen[0]}. Evaluate with the fold and the dataset that it was trained with, or train again."
         )
     log.info("Scoring %s", path)
+    if not weights and (latest := fold_weights(root, fold)).exists() and latest.read_bytes() != path.read_bytes():
+        log.warning("Those are not the weights of this fold's latest run. To score that, add --weights %s", latest)
     return load_weights(network, task, root, path)
 
 

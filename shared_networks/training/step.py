@@ -55,7 +55,7 @@ class Learner:
             gpus = [device] if device.type == "cuda" else None
             self._forward = nn.parallel.DistributedDataParallel(self._forward, gpus, find_unused_parameters=True)
         # These networks launch thousands of small kernels, which a graph replays at once. Others may not be capturable.
-        self._captures = ours and device.type == "cuda" and world_size() == 1
+        self.captures = ours and device.type == "cuda" and world_size() == 1
         self._graph: torch.cuda.CUDAGraph | None = None
         sides = [module.state_dict().values() for module in (self.averaged, self.live)]
         self._pairs = [[tensor for tensor in side if tensor.is_floating_point()] for side in sides]
@@ -68,7 +68,7 @@ class Learner:
 
     def step(self, images: Tensor, classes: Tensor, rate: float, steps_done: int) -> Tensor:
         """Returns the loss plus zero times the gradient's norm, so it is finite only if the whole step was."""
-        loss = self._replay(images, classes) if self._captures else self._gradients(images, classes)
+        loss = self._replay(images, classes) if self.captures else self._gradients(images, classes)
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
                 group["lr"] = rate

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import math
-import os
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -83,7 +82,12 @@ class Trainer(SupervisedTrainer):
         self.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         self._handlers, self.bundle_root = list(train_handlers or ()), Path(bundle_root)
         self.dataset, self.validator, self.problems = dataset, validator, problems
-        self.task, self.training, self.split, self.patch_size = task, training, split, checked("patch_size", patch_size, Size)
+        self.task, self.training, self.split, self.patch_size = (
+            task,
+            training,
+            split,
+            checked("patch_size", patch_size, Size),
+        )
         self.fold, self.seed = fold, checked("seed", seed, int) % 2**32
         self.overwrite = checked("overwrite", overwrite, bool)
         self._seen_before: list[str] = []
@@ -272,10 +276,11 @@ class Trainer(SupervisedTrainer):
 
     def _facts(self) -> dict[str, Any]:
         device = self.state.device
-        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{os.cpu_count()} CPU cores"
+        threads = torch.get_num_threads()
+        cores = f"{threads} CPU core{'s' * (threads > 1)}"
         return {
             "versions": {"leanseg": __version__, "torch": str(torch.__version__)},
-            "hardware": hardware,
+            "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cores,
             "processes": world_size(),
             "precision": "bf16" if self.learner.half else "fp32",
             "budget": self.budget.model_dump(include={"minutes", "steps"}, exclude_none=True),

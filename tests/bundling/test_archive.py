@@ -70,6 +70,8 @@ def test_leanseg_takes_a_url_and_refuses_a_damaged_archive(served, tmp_path):
     archive.write_bytes(whole)
     leanseg("segment", served, SCAN, tmp_path / "out")
     assert set(np.unique(voxels(next(tmp_path.glob("out/*.nii.gz"))))) == {0, 1, 2}
+    archive.write_bytes(whole[:-100])
+    assert "does not match its checksum" in refusal("segment", archive, SCAN, tmp_path / "out")
 
 
 def test_an_archive_holds_no_runs_masks_or_exports(tmp_path):

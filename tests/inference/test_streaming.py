@@ -152,6 +152,14 @@ def test_only_the_largest_component_is_kept_on_request(tmp_path):
     np.testing.assert_array_equal(Segmenter(bundle, largest_component=True)(path).mask, expected)
 
 
+def test_a_clean_up_that_removes_much_is_flagged(tmp_path):
+    ct, segmenter = np.zeros((24, 24, 12), np.int16), Segmenter(threshold_bundle(tmp_path), largest_component=True)
+    ct[0], ct[2:8, 2:8, 2:8], ct[20, 20, 2] = -1000, 600, 600
+    assert not any("removed" in flag for flag in segmenter(save(tmp_path / "speck.nii.gz", ct)).flags)
+    ct[12:18, 12:18, 2:4] = 600
+    assert any("removed 25%" in flag for flag in segmenter(save(tmp_path / "two.nii.gz", ct)).flags)
+
+
 @pytest.mark.parametrize("how", ["by hand", "plain tensor", "data loader", "MONAI's inferer", "MONAI's reader"])
 def test_the_parts_compose_by_hand(how, tmp_path):
     ct, expected = ct_phantom()

@@ -19,7 +19,7 @@ from shared_networks.bundling.write import write_bundle
 from shared_networks.training import run_folder, step
 from tests import folders
 from tests.commands import LEANSEG, TORCHRUN, leanseg, monai_run, refusal, rows, shell, tiny_recipe, voxels
-from tests.tiny import TINY
+from tests.tiny import PATCH, TINY
 
 SMALL = (16, 24, 12)
 
@@ -83,6 +83,41 @@ def test_names_stay_text_and_sides_are_not_mirrored(data, tmp_path):
     configs = Configs(tmp_path / "b", ["train.json"], {})
     assert configs["task"].label_names == {1: names["1"], 2: names["2"]} and configs["training"].mirror_axes == ()
     assert "<b>" not in (tmp_path / "b/docs/README.md").read_text()
+
+
+def test_new_cleans_up_only_where_every_label_is_in_one_piece(tmp_path):
+    labels = np.zeros((12, 12, 8), np.uint8)
+    labels[1:5, 1:5, 1:5] = 1
+    for number in range(20):
+        folders.save(tmp_path / f"data/images/{number}.nii.gz", folders.blobs(str(number), labels.shape)[0])
+        folders.save(tmp_path / f"data/labels/{number}.nii.gz", labels)
+    leanseg("new", tmp_path / "data", tmp_path / "whole")
+    labels[7:10, 7:10, 1:4] = 1
+    folders.save(tmp_path / "data/labels/7.nii.gz", labels)
+    leanseg("new", tmp_path / "data", tmp_path / "split")
+    chosen = [Configs(tmp_path / name, ["inference.json"], {})["largest_component"] for name in ("whole", "split")]
+    assert chosen == [True, False]
+
+
+def test_early_patches_grow_to_the_whole_one_and_resume(data, tmp_path):
+    early = (8, 8, 16)
+    training = tiny_recipe().training.but(early_patches=[{"size": early, "until": 0.5}])
+    whole, broken = (bundle_at(tmp_path / name, training=training) for name in ("whole", "broken"))
+    options, real, seen = (data, "--steps", 8), step.Learner.step, []
+
+    def watched(self, images, *arguments):
+        seen.append(tuple(images.shape[2:]))
+        if len(seen) in (3, 6):
+            signal.raise_signal(signal.SIGINT)
+        return real(self, images, *arguments)
+
+    with mock.patch.object(step.Learner, "step", watched):
+        assert [refusal("train", broken, *options) for _ in range(2)] == ["130", "130"]
+        leanseg("train", broken, *options)
+    assert seen == [early] * 4 + [PATCH] * 4
+    leanseg("train", whole, *options)
+    assert_same_weights(whole / "models/model.pt", broken / "models/model.pt")
+    assert all(tensor.std() > 0 for name, tensor in torch.load(whole / "models/model.pt").items() if "position" in name)
 
 
 def test_every_problem_is_listed_before_planning_or_training(data, tmp_path):

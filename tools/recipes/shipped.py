@@ -34,9 +34,9 @@ HIPPOCAMPUS = Recipe(
         dropout=0.0,
         head_layout="aligned",
     ),
-    split=Split(numbers_per_patient=2),
+    split=Split(count=10, numbers_per_patient=2),
     training=fast_training(batch_size=2, thick_slices=False, mirror_axes=(2,)).but(keep="last", average_share=0.1),
-    inference=Inference(largest_component=True),  # a crop holds one hippocampus
+    inference=Inference(mirror_axes=(2,), largest_component=True),  # a crop holds one hippocampus
     credits=Credits(
         dataset="Medical Segmentation Decathlon, Task04 (hippocampus)",
         source="Vanderbilt University Medical Center (Antonelli et al., Nature Communications 13:4128, 2022)",
