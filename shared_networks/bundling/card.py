@@ -109,7 +109,7 @@ def _trained(facts: dict[str, Any], root: Path) -> str:
         chose = "" if training["keep"] == "last" else ", which also chose the checkpoint"
         rows = [f"| {_text(name)} | {100 * dice:.1f} |" for name, dice in scores["dice_by_structure"].items()]
         lines += [
-            f"\nDice on {scores['cases']} validation cases{chose}, on their own grids, with no mirroring or clean-up:\n",
+            f"\nDice on {scores['cases']} validation cases{chose}, without mirroring or clean-up:\n",
             "| Structure | Dice |\n|---|--:|",
             *rows,
             f"| **Mean** | **{100 * scores['dice']:.1f}** |",

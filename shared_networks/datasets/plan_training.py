@@ -42,9 +42,8 @@ def growing_patches(lhunet: Network) -> tuple[EarlyPatch, ...]:
     """On a CPU, many small steps learn more than a few large ones. The last quarter of a run has the whole patch."""
     strides, depth = lhunet.arguments["strides"], len(lhunet.arguments["widths"]) - 1
     unit = np.prod(strides, 0) if isinstance(strides, list) else strides**depth
+    deepest = np.divide(lhunet.patch_size, unit)
     return tuple(
-        EarlyPatch(
-            size=(np.maximum(2, np.round(np.divide(lhunet.patch_size, unit) * side)) * unit).tolist(), until=until
-        )
+        EarlyPatch(size=(np.maximum(2, np.round(deepest * side)) * unit).tolist(), until=until)
         for side, until in ((0.55, 0.5), (0.8, 0.75))
     )

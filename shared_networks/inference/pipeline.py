@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ def apply(transform: Callable | None, item: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
-def ahead(work: Callable[[Any], T], items: Iterable[Any], depth: int = 1) -> Iterator[T]:
+def ahead(work: Callable[[Any], T], items: Iterable[Any], depth: int = 1) -> Generator[T, None, None]:
     """`map(work, items)`, with up to `depth` results made in threads before they are asked for."""
     items = iter(items)
     with ThreadPoolExecutor(depth) as pool:

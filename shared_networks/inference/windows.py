@@ -75,8 +75,8 @@ class Windows:
             done = following - start
             rows = max(1, _SLAB_VALUES.get(image.device.type, 2**24) * depth // sums.numel())
             for first in range(0, done, rows):
-                parts = (whole.narrow(axis + 1, first, min(rows, done - first)) for whole in (sums, weights))
-                if (mean := self._mean(*parts, start=start + first)).numel():  # or else it was all padding
+                part, share = (whole.narrow(axis + 1, first, min(rows, done - first)) for whole in (sums, weights))
+                if (mean := self._mean(part, share, start + first)).numel():  # or else it was all padding
                     yield mean
             for whole in (sums, weights) if following < length else ():
                 _shift(whole, axis + 1, done)

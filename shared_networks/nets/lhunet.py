@@ -115,7 +115,7 @@ class LHUNet(nn.Module):
                     nn.init.zeros_(module.bias)
 
     def train_on(self, patch_size: Sequence[int]) -> None:
-        """Take patches of another size, to train quickly. Attention has weights for each voxel, so it rests meanwhile."""
+        """Take smaller patches, to train quickly. Attention has weights for each voxel, so it rests meanwhile."""
         self.window_shape[1:] = grids_of(list(patch_size), self.strides)[0]
         for block in self.modules():
             if isinstance(block, HybridBlock):

@@ -82,12 +82,8 @@ class Trainer(SupervisedTrainer):
         self.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         self._handlers, self.bundle_root = list(train_handlers or ()), Path(bundle_root)
         self.dataset, self.validator, self.problems = dataset, validator, problems
-        self.task, self.training, self.split, self.patch_size = (
-            task,
-            training,
-            split,
-            checked("patch_size", patch_size, Size),
-        )
+        self.task, self.training, self.split = task, training, split
+        self.patch_size = checked("patch_size", patch_size, Size)
         self.fold, self.seed = fold, checked("seed", seed, int) % 2**32
         self.overwrite = checked("overwrite", overwrite, bool)
         self._seen_before: list[str] = []

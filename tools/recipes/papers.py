@@ -130,6 +130,7 @@ def _monai_training(epochs: int, momentum: float, **facts: Any) -> Training:
 
 _NNUNET_PREPARATION = {"resample": "cubic", "crop_to_nonzero": True}
 _MIRRORED = Inference(blend="probabilities", mirror_axes=(0, 1, 2))
+ACDC_PROFILE = Profile(spacing_mm=((5, 0.7, 0.7), (10, 1.92, 1.92)), extent_mm=((50, 223, 223), (110, 480, 480)))
 _BRAIN_PROFILE = Profile(spacing_mm=((1, 1, 1), (1, 1, 1)), extent_mm=((155, 240, 240), (155, 240, 240)))
 _BRAIN_LIMITS = ("All four sequences must be skull-stripped, and registered to one grid.",)
 _FIXED_CLEAN_UP = (
@@ -181,7 +182,7 @@ SETTINGS = {
         task=_task(
             published.ACDC, axes="SPL", slices_first=True, spacing_mm=(6.35, 1.5234, 1.5234), **_NNUNET_PREPARATION
         ),
-        profile=Profile(spacing_mm=((5, 0.7, 0.7), (10, 1.92, 1.92)), extent_mm=((50, 223, 223), (110, 480, 480))),
+        profile=ACDC_PROFILE,
         split=splits.ACDC,
         training=_nnunet_training(4, thick_slices=True),
         inference=_MIRRORED.but(largest_component=True),

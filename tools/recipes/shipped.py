@@ -3,7 +3,7 @@
 from shared_networks.datasets.plan_training import fast_training
 from shared_networks.recipe import Credits, Inference, Profile, Recipe, Split, Structure, Task
 from tools.recipes.networks import network
-from tools.recipes.papers import LHUNET_PAPER, PAPER_RECIPES
+from tools.recipes.papers import ACDC_PROFILE, LHUNET_PAPER, PAPER_RECIPES
 
 HIPPOCAMPUS = Recipe(
     name="lhunet_hippocampus",
@@ -49,4 +49,10 @@ HIPPOCAMPUS = Recipe(
     ),
 )
 
-RECIPES: dict[str, Recipe] = {HIPPOCAMPUS.name: HIPPOCAMPUS, **PAPER_RECIPES}
+# It ships with weights, so it knows their training data's volumes, and cleans up as that data allows.
+ACDC = PAPER_RECIPES["lhunet_acdc"].but(
+    profile=ACDC_PROFILE.but(volumes_ml=((10.3, 294.3), (32.6, 298.3), (19.4, 374.4))),
+    inference=Inference(largest_component=True),
+)
+
+RECIPES: dict[str, Recipe] = {HIPPOCAMPUS.name: HIPPOCAMPUS, **PAPER_RECIPES, ACDC.name: ACDC}
