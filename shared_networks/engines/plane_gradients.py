@@ -20,7 +20,8 @@ def convolve(
     output_padding: Sequence[int] | None = None,
 ) -> Tensor:
     """A dense convolution of a channels-last tensor, which is a transposed one if `output_padding` is given."""
-    small = len(weight) * x[0, 0].numel() < _FEWEST_VALUES
+    # On a grid shallower than the kernel, oneDNN's own 3D weight gradient can be wrong.
+    small = len(weight) * x[0, 0].numel() < _FEWEST_VALUES and x.shape[2] >= weight.shape[2]
     if small or weight.shape[2] == 1 or torch.is_autocast_enabled("cpu"):
         if output_padding is None:
             return F.conv3d(x, weight, bias, stride, padding)

@@ -41,8 +41,12 @@ def _keeps_size(conv: nn.Conv3d) -> bool:
 
 
 class _BaggedDeform(DeformConv3d):
-    def sample(self, x: Tensor, offsets: Tensor) -> Tensor:
-        return deform_bags.sample_taps(x, offsets) if self.training and x.is_cpu else super().sample(x, offsets)
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and x.is_cpu):
+            return super().forward(x)
+        offsets = self.offsets(x)
+        with torch.autocast("cpu", enabled=False):  # rounding the taps would take longer than their product
+            return deform_bags.convolve(x.to(self.weight.dtype), offsets, self.weight, self.bias).to(x.dtype)
 
 
 class _FusedAttention(ProjectedAttention):
@@ -98,7 +102,7 @@ class _TransposedConv(nn.ConvTranspose3d):
 class _WideBatchNorm(nn.BatchNorm3d):
     def forward(self, x: Tensor) -> Tensor:
         narrow = self.num_features <= 32 and x.numel() > 1024 * self.num_features
-        if not (self.training and x.is_cpu and narrow and x.dtype == self.weight.dtype):
+        if not (self.training and x.is_cpu and narrow):
             return super().forward(x)
         return _NormaliseRows.apply(x, self.weight, self.bias, self)
 
@@ -111,7 +115,8 @@ class _NormaliseRows(torch.autograd.Function):
         count = x.numel() // len(weight)
         fold = math.gcd(count, 32)
         rows = flat(x, count // fold, -1)
-        means, variances = (s.view(fold, -1) for s in torch.batch_norm_update_stats(rows, None, None, 0.0))
+        exact = weight.new_zeros(2, rows.shape[1])  # running statistics, whose type the batch's then have
+        means, variances = (s.view(fold, -1) for s in torch.batch_norm_update_stats(rows, *exact, 0.0))
         mean, variance = means.mean(0), variances.mean(0) + means.var(0, correction=0)
         norm.running_mean.lerp_(mean, norm.momentum)
         norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
@@ -119,8 +124,7 @@ class _NormaliseRows(torch.autograd.Function):
         inverse = (variance + norm.eps).rsqrt()
         ctx.save_for_backward(rows, weight, mean, inverse)
         scale = weight * inverse
-        out = torch.addcmul((bias - mean * scale).repeat(fold), rows, scale.repeat(fold))
-        return channels_first(out, len(x), *x.shape[2:], -1)
+        return channels_first(_affine(rows, scale, bias - mean * scale), len(x), *x.shape[2:], -1)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -141,8 +145,14 @@ class _NormaliseRows(torch.autograd.Function):
             [False, True, True],
         )
         grad_weight, grad_bias = (part.view(fold, -1).sum(0) for part in sums[1:])
-        scale = weight * inverse
+        scale = (weight * inverse).to(given.dtype)
         slope = -scale * inverse * grad_weight / count
         level = -scale * grad_bias / count - slope * mean
-        out = torch.addcmul(level.repeat(fold), rows, slope.repeat(fold)).addcmul_(given, scale.repeat(fold))
+        out = _affine(rows, slope, level).addcmul_(given, scale.repeat(fold))
         return channels_first(out, len(grad), *grad.shape[2:], -1), grad_weight, grad_bias, None
+
+
+def _affine(rows: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """`rows * scale + shift` by channel, in one pass that rounds only its result."""
+    scale, shift = (values.repeat(rows.shape[1] // len(values)) for values in (scale, shift))
+    return torch.native_batch_norm(rows, scale, shift, torch.zeros_like(scale), torch.ones_like(scale), False, 0, 0)[0]

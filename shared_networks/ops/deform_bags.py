@@ -50,10 +50,14 @@ class _Trilinear(torch.autograd.Function):
 
 
 def sample_taps(x: Tensor, offsets: Tensor) -> Tensor:
-    """The same as `ops.deform.sample_taps`."""
-    table = pad_to_table(x.to(torch.promote_types(x.dtype, torch.float32)))
+    """The same as `ops.deform.sample_taps`, in single precision or more."""
     first, shares = locate_taps(offsets)
     corners = torch.tensor(corner_rows(x))
-    with torch.autocast("cpu", enabled=False):
-        taps = _Trilinear.apply(table, first.flatten().int(), torch.stack(shares).flatten(1), corners.int())
-    return taps.view(len(x), -1, 27, x.shape[1]).to(x.dtype)
+    taps = _Trilinear.apply(pad_to_table(x), first.flatten().int(), torch.stack(shares).flatten(1), corners.int())
+    return taps.view(len(x), -1, 27, x.shape[1])
+
+
+def convolve(x: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The whole convolution. Its result is channels-last."""
+    out = F.linear(sample_taps(x, offsets).flatten(2), weight.movedim(1, 4).flatten(1), bias)
+    return out.view(len(x), *x.shape[2:], -1).movedim(4, 1)

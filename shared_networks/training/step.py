@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shared_networks.engines.allocator import keep_freed_memory
 from shared_networks.engines.kernels import has_bfloat16, use_kernels
 from shared_networks.engines.processes import world_size
+from shared_networks.engines.small_grids import keep_small_grids_exact
 from shared_networks.engines.training import speed_up_training
 from shared_networks.errors import InputError
 from shared_networks.recipe import Training
@@ -49,6 +50,8 @@ class Learner:
             if ours:
                 speed_up_training(self.live)
         self.half = training.mixed_precision and _has_bfloat16(device)
+        if self.half and device.type == "cpu":
+            keep_small_grids_exact(self.live)
         self.optimisers = make_optimisers(self.live, training.optimiser)
         self._forward: nn.Module = _Heads(self.live, len(training.loss.head_weights))
         if world_size() > 1:

@@ -5,8 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from monai.data import MetaTensor
+from torch import nn
 
 from shared_networks.engines import plane_gradients
+from shared_networks.engines.small_grids import keep_small_grids_exact
 from shared_networks.engines.training import speed_up_training
 from tests.tiny import PATCH, TINY, lively
 
@@ -40,6 +42,29 @@ def test_runs_under_autocast_on_meta_tensors():
         logits = step(network, MetaTensor(x))
     assert (logits - expected).norm() < 0.1 * expected.norm()
     assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_bfloat16_gradients_are_right_on_grids_of_any_size(seed):
+    rng = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    kernel, (before, after) = int(rng.choice([3, 5, 7])), rng.choice([2, 4, 8, 16], 2).tolist()
+    if seed % 3:
+        layer = nn.Conv3d(before, after, kernel, padding=kernel // 2, bias=False)
+    else:
+        layer = nn.ConvTranspose3d(before, after, kernel, 2, kernel // 2, 1, bias=False)
+    plain = nn.Sequential(layer, nn.BatchNorm3d(after))
+    quick = copy.deepcopy(plain)
+    speed_up_training(quick)
+    keep_small_grids_exact(quick)
+    x = torch.randn(2, before, rng.integers(2, 10), *rng.integers(2, 20, 2))
+    given = torch.randn(plain(x).shape)
+    plain(x).backward(given)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = quick(x.contiguous(memory_format=torch.channels_last_3d))
+    out.backward(given.to(out))
+    found, expected = quick[0].weight.grad, layer.weight.grad
+    assert (found - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -20,13 +20,11 @@ class Deform(nn.Module):
 
     def __init__(self, layer: DeformConv3d, grid: list[int], target: Target) -> None:
         super().__init__()
-        self.grid = grid
         self.offsets = Conv(layer.offsets.weight, layer.offsets.bias, grid, target)
-        self.weight, self.bias = constant(flat(layer.weight, len(layer.weight), -1)), layer.bias
+        self.weight, self.bias = layer.weight.detach().contiguous(memory_format=torch.channels_last_3d), layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        taps = deform_bags.sample_taps(x, self.offsets(x))
-        return channels_first(F.linear(taps.flatten(2), self.weight, self.bias), 1, *self.grid, -1)
+        return deform_bags.convolve(x, self.offsets(x), self.weight, self.bias)
 
 
 class GatheredDeform(nn.Module):
