@@ -58,8 +58,8 @@ def test_bfloat16_gradients_are_right_on_grids_of_any_size(seed):
     speed_up_training(quick)
     keep_small_grids_exact(quick)
     x = torch.randn(2, before, rng.integers(2, 10), *rng.integers(2, 20, 2))
-    given = torch.randn(plain(x).shape)
-    plain(x).backward(given)
+    truth = plain.double()(x.double())
+    truth.backward(given := torch.randn_like(truth))
     with torch.autocast("cpu", torch.bfloat16):
         out = quick(x.contiguous(memory_format=torch.channels_last_3d))
     out.backward(given.to(out))

@@ -1,5 +1,6 @@
 """The convolutional blocks, with their batch norms folded away and every step kept channels-last."""
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -69,13 +70,16 @@ class Stem(nn.Module):
 
 
 class Pool(nn.Module):
-    """Max pooling, first of whole lines and then along them."""
+    """Max pooling as maxima of planes, lines and voxels. OpenVINO's own reductions are slow on few channels."""
 
     def __init__(self, stride: tuple[int, ...], grid: list[int]) -> None:
         super().__init__()
         self.stride, self.grid = stride, [size // step for size, step in zip(grid, stride, strict=True)]
 
     def forward(self, x: Tensor) -> Tensor:
-        (depth, height, width), (z, y, step) = self.grid, self.stride
-        lines = flat(x, depth, z, height, y, -1).amax((1, 3))
-        return channels_first(lines.reshape(depth * height * width, step, -1).amax(1), 1, *self.grid, -1)
+        values, groups = flat(x, 1, -1), 1
+        for size, step in zip(self.grid, self.stride, strict=True):
+            groups *= size
+            if step > 1:
+                values = reduce(torch.maximum, values.reshape(groups, step, -1).split(1, 1))
+        return channels_first(values, 1, *self.grid, -1)

@@ -134,3 +134,24 @@ class Upsample(nn.Module):
         (depth, height, width), (z, y, step) = self.grid, self.stride
         phases = flat(self.conv(x), depth, height, width, z, y, -1)
         return channels_first(phases.permute(0, 3, 1, 4, 2, 5), 1, depth * z, height * y, width * step, -1)
+
+
+class Undilated(nn.Module):
+    """A dilated depthwise convolution as a plain one on each of its interleaved grids, for which kernels are tuned."""
+
+    def __init__(self, conv: nn.Conv3d, grid: list[int]) -> None:
+        super().__init__()
+        self.grid, self.weight, self.bias = grid, conv.weight, conv.bias
+        self.padding, voxels = [taps // 2 for taps in conv.kernel_size], math.prod(grid)
+        pads = [pad for size, step in zip(grid[::-1], conv.dilation[::-1], strict=True) for pad in (0, -size % step)]
+        rows = F.pad(torch.arange(voxels).view(grid), pads, value=voxels)  # which is a row of zeros
+        for axis in (2, 1, 0):
+            rows = rows.unflatten(axis, (-1, conv.dilation[axis]))
+        self.rows = rows.permute(1, 3, 5, 0, 2, 4).flatten(0, 2).int()
+        self.places = self.rows.flatten().argsort()[:voxels].int()
+
+    def forward(self, x: Tensor) -> Tensor:
+        width = len(self.weight)
+        grids = F.embedding(self.rows, F.pad(flat(x, -1, width), (0, 0, 0, 1))).movedim(4, 1)
+        out = F.conv3d(grids, self.weight, self.bias, padding=self.padding, groups=width)
+        return channels_first(F.embedding(self.places, flat(out, -1, width)), 1, *self.grid, width)

@@ -7,7 +7,7 @@ from torch import nn
 
 from shared_networks.engines.copies import inference_copy
 from shared_networks.engines.rewrites.blocks import FoldedJoin, FoldedRefine, FoldedRes, Pool, Stem
-from shared_networks.engines.rewrites.convolutions import Conv, Upsample
+from shared_networks.engines.rewrites.convolutions import Conv, Undilated, Upsample
 from shared_networks.engines.rewrites.deform import Deform, GatheredDeform
 from shared_networks.engines.rewrites.norms import GroupNorm, LastStage, NormedRes
 from shared_networks.engines.rewrites.stages import TokenAttention, TokenBlock
@@ -75,6 +75,8 @@ def _rewritten(part: nn.Module, grid: list[int], target: Target) -> nn.Module:
         return Upsample(part, grid, target)
     if isinstance(part, nn.Conv3d) and part.groups == 1 and part.stride == (1, 1, 1):
         return Conv(part.weight, part.bias, grid, target)
+    if isinstance(part, nn.Conv3d) and part.groups == part.in_channels and max(part.dilation) > 1 and target.graph:
+        return Undilated(part, grid)
     for name, child in part.named_children():
         setattr(part, name, _rewritten(child, grid, target))
     return part
