@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from shared_networks.files import file_sha256, write_text
+from shared_networks.files import write_text
 from shared_networks.inference.weights import MODEL
 from shared_networks.recipe import Recipe
-from shared_networks.training.run_folder import FACTS
+from shared_networks.training.run_folder import facts_of_weights
 
 CARD = Path("docs/README.md")
 OVERLAY = Path("docs/overlay.png")
@@ -74,13 +74,13 @@ class CardWriter:
 
 
 def _weights_section(root: Path) -> str:
-    facts = json.loads((root / FACTS).read_bytes()) if (root / FACTS).exists() else {}
+    facts = facts_of_weights(root)
     if not (root / MODEL).exists():
         body = (
             "This bundle has **no weights**, and refuses to segment. Train it with `leanseg train BUNDLE DATA`, or, "
             "for a paper's bundle, take the authors' checkpoint with `leanseg import-weights CHECKPOINT BUNDLE`."
         )
-    elif facts.get("weights_sha256") != file_sha256(root / MODEL):
+    elif not facts:
         body = "`models/model.pt` was not made by this bundle's training or import, so nothing is known about it."
     elif "imported_sha256" in facts:
         body = f"Imported from the authors' checkpoint (SHA-256 `{facts['imported_sha256']}`), under its own terms."
@@ -90,20 +90,14 @@ def _weights_section(root: Path) -> str:
 
 
 def _trained(facts: dict[str, Any], root: Path) -> str:
-    training, scores, cases = facts["training"], facts["validation"], facts["cases"]
-    options = facts["budget"] | {name: facts[name] for name in ("fold", "seed") if facts[name]}
-    configs = [path.name for path in sorted(root.glob("configs/*.json")) if _sets_recipe(path, training)]
-    overlay = "" if "train.json" in configs or not configs else f" --overlay {configs[0]}"
-    command = f"leanseg train BUNDLE DATA{overlay} " + " ".join(
-        f"--{name} {value:g}" for name, value in options.items()
-    )
-    each = f", in each of {facts['processes']} processes" * (facts["processes"] > 1)
+    training, scores, runs = facts["training"], facts["validation"], [facts]
+    while "training" in runs[0].get("earlier", {}):  # imported weights have no run
+        runs.insert(0, runs[0]["earlier"])
     lines = [
-        f"{'Fine-tuned' if facts['fine_tuned'] else 'Trained'} on {cases['train']} cases for {facts['steps']:,} steps "
-        f"of batch {training['batch_size']}, with {training['optimiser']['kind']} in {facts['precision']}. That took "
-        f"{facts['minutes']:.1f} minutes on {facts['hardware']}{each}. "
-        "`models/training.json` has the whole recipe.\n",
-        f"```sh\n{command}\n```" + ("" if configs else "\n\nThe recipe was changed by further options."),
+        " ".join([*map(_summary, runs), "`models/training.json` has the whole recipe.\n"]),
+        "```sh",
+        *(_command(run, root) for run in runs),
+        "```",
     ]
     if scores:
         chose = "" if training["keep"] == "last" else ", which also chose the checkpoint"
@@ -115,6 +109,26 @@ def _trained(facts: dict[str, Any], root: Path) -> str:
             f"| **Mean** | **{100 * scores['dice']:.1f}** |",
         ]
     return "\n".join(lines)
+
+
+def _summary(run: dict[str, Any]) -> str:
+    training, each = run["training"], f", in each of {run['processes']} processes" * (run["processes"] > 1)
+    return (
+        f"{'Fine-tuned' if run['fine_tuned'] else 'Trained'} on {run['cases']['train']} cases for {run['steps']:,} "
+        f"steps of batch {training['batch_size']}, with {training['optimiser']['kind']} in {run['precision']}. That "
+        f"took {run['minutes']:.1f} minutes on {run['hardware']}{each}."
+    )
+
+
+def _command(run: dict[str, Any], root: Path) -> str:
+    options = run["budget"] | {name: run[name] for name in ("fold", "seed") if run[name]}
+    configs = [path.name for path in sorted(root.glob("configs/*.json")) if _sets_recipe(path, run["training"])]
+    words = ["leanseg train BUNDLE DATA"]
+    words += [f"--overlay {configs[0]}"] if configs and "train.json" not in configs else []
+    words += [f"--{name} {value}".removesuffix(".0") for name, value in options.items()]
+    words += ["--initial_weights BUNDLE --overwrite True"] * bool(run.get("earlier"))
+    words += ["# with further options that changed the recipe"] * (not configs)
+    return " ".join(words)
 
 
 def _sets_recipe(config: Path, training: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """A run's own folder: its checkpoint while it lasts, and its weights, facts and curves when it ends."""
 
+import json
 import logging
 import shutil
 from pathlib import Path
@@ -17,6 +18,13 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1  # of checkpoints and of training.json
 FACTS = Path("models/training.json")
+
+
+def facts_of_weights(bundle_root: Path) -> dict[str, Any]:
+    """What `training.json` says, if it is about the bundle's present weights."""
+    facts_path, model = bundle_root / FACTS, bundle_root / MODEL
+    facts = json.loads(facts_path.read_bytes()) if facts_path.exists() and model.exists() else {}
+    return facts if facts and facts.get("weights_sha256") == file_sha256(model) else {}
 
 
 class Progress(BaseModel):

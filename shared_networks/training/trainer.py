@@ -21,13 +21,14 @@ from shared_networks.engines.processes import gathered, own_device, process_grou
 from shared_networks.errors import InputError
 from shared_networks.files import text_key
 from shared_networks.inference.pipeline import ahead
+from shared_networks.inference.weights import MODEL
 from shared_networks.inference.windows import Windows
 from shared_networks.recipe import Size, Split, Task, Training
 from shared_networks.training.augment import augment
 from shared_networks.training.budget import DEFAULT_MINUTES, Budget, Clock, Pace, learning_rate
 from shared_networks.training.cache import CachedCases
 from shared_networks.training.cases import case_of, image_key
-from shared_networks.training.run_folder import Progress, RunFolder
+from shared_networks.training.run_folder import Progress, RunFolder, facts_of_weights
 from shared_networks.training.sampling import Crops, Sampler
 from shared_networks.training.start import INITIAL, load_initial_weights, prime_classifier
 from shared_networks.training.step import Learner
@@ -274,6 +275,8 @@ class Trainer(SupervisedTrainer):
         device = self.state.device
         threads = torch.get_num_threads()
         cores = f"{threads} CPU core{'s' * (threads > 1)}"
+        own = (self.bundle_root.resolve(), (self.bundle_root / MODEL).resolve())
+        carries_on = self.initial_weights is not None and self.initial_weights.resolve() in own
         return {
             "versions": {"leanseg": __version__, "torch": str(torch.__version__)},
             "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cores,
@@ -283,6 +286,7 @@ class Trainer(SupervisedTrainer):
             "fold": self.fold,
             "seed": self.seed,
             "fine_tuned": self.initial_weights is not None,
+            "earlier": facts_of_weights(self.bundle_root) if carries_on else {},
             "steps": self.progress.step,
             "minutes": round(self.clock() / 60, 2),
             "cases": {"train": len(self.dataset), "validation": len(self.validator.dataset)},
