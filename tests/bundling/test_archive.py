@@ -1,16 +1,18 @@
 """Packing a bundle, serving it on loopback, and running what was fetched."""
 
 import json
+import shutil
 import sys
 import threading
 import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from monai.bundle import load
+from monai.bundle import download, load
 
 from shared_networks import Segmenter
 from shared_networks.bundling.locate import SHIPPED
@@ -85,7 +87,17 @@ def test_an_archive_holds_no_runs_masks_or_exports(tmp_path):
     assert own == {"tiny/LICENSE", "tiny/docs/README.md", "tiny/models/model.pt"}
 
 
-def test_a_release_has_every_bundle_and_its_index(tmp_path):
+def test_monai_finds_a_bundle_in_a_release_by_its_index(tmp_path):
     build_release(tmp_path, "owner", "repository", "tag")
     index = json.loads((tmp_path / "models/model_info.json").read_text())
     assert len(index) == 15 and index[ARCHIVE.removesuffix(".zip")]["checksum"] == file_sha256(tmp_path / ARCHIVE)
+
+    github = {entry["source"]: tmp_path / f"{name}.zip" for name, entry in index.items()}
+    with (
+        mock.patch("requests.get", return_value=mock.Mock(text=json.dumps(index))) as get,
+        mock.patch("monai.bundle.scripts.download_url", lambda url, filepath, **_: shutil.copy(github[url], filepath)),
+    ):
+        (zoo := tmp_path / "zoo").mkdir()
+        download(NAME, source="github", repo="owner/repository/tag", bundle_dir=zoo)
+    assert get.call_args.args[0].endswith("owner/repository/tag/models/model_info.json")
+    assert file_sha256(zoo / NAME / "models/model.pt") == file_sha256(SHIPPED / NAME / "models/model.pt")
