@@ -255,6 +255,7 @@ class Recipe(Facts):
     network: Network
     split: Split = Split()
     training: Training
+    overlays: dict[str, Training] = {}  # further recipes, by file name, to lay over train.json
     inference: Inference = Inference()
     credits: Credits
     paper: Paper | None = None

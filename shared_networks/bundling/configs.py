@@ -4,7 +4,7 @@ from typing import Any
 
 from shared_networks.datasets.plan_training import fast_training, growing_patches
 from shared_networks.engines.trt_monai import monai_export_arguments
-from shared_networks.recipe import Inference, Recipe
+from shared_networks.recipe import Inference, Recipe, Training
 from shared_networks.values import escaped
 
 Config = dict[str, Any]
@@ -53,7 +53,7 @@ def configs_of(recipe: Recipe) -> dict[str, Config]:
         configs["fast.json"] = _fast(recipe)
         if recipe.network.target == "shared_networks.LHUNet":
             configs["fast_cpu.json"] = _fast(recipe, batch_size=2, early_patches=growing_patches(recipe.network))
-    return configs
+    return configs | {name: _overlay(training) for name, training in recipe.overlays.items()}
 
 
 def _ours(target: str, *ids: str, **arguments: Any) -> Config:
@@ -215,11 +215,16 @@ def _evaluate(recipe: Recipe) -> Config:
 
 
 def _fast(recipe: Recipe, **changes: Any) -> Config:
-    """An overlay on train.json: the paper's network, data and split, with our recipe."""
     training = fast_training(
         batch_size=recipe.training.batch_size,
         thick_slices=recipe.task.spacing_mm[0] >= 2 * recipe.task.spacing_mm[1],
         mirror_axes=(),
         head_weights=recipe.training.loss.head_weights,
+        any_pose=recipe.task.slices_first,
     )
-    return {"epochs": None, "split#spare_validation": True, "training": training.but(**changes).to_config()}
+    return _overlay(training.but(**changes))
+
+
+def _overlay(training: Training) -> Config:
+    """Laid over train.json: the paper's network, data and split, with another recipe."""
+    return {"epochs": None, "split#spare_validation": True, "training": training.to_config()}

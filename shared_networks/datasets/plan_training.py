@@ -8,10 +8,18 @@ UNETRPP_HEAD_WEIGHTS = (4 / 7, 2 / 7, 1 / 7)
 
 
 def fast_training(
-    *, batch_size: int, thick_slices: bool, mirror_axes: Axes, head_weights: tuple[float, ...] = (1.0,)
+    *,
+    batch_size: int,
+    thick_slices: bool,
+    mirror_axes: Axes,
+    head_weights: tuple[float, ...] = (1.0,),
+    any_pose: bool = False,
 ) -> Training:
+    """`any_pose` is for oblique stacks, which may come in either slice order and turned any way in their plane."""
     stretched: Axes = (1, 2) if thick_slices else (0, 1, 2)
-    degrees = 30 if thick_slices else 12
+    degrees, turned_share = 30 if thick_slices else 12, 0.5
+    if any_pose:
+        degrees, turned_share, mirror_axes = 90, 0.75, (0, 1, 2)
     mirror = [Augment(kind="mirror", probability=0.5, axes=mirror_axes)] if mirror_axes else []
     return Training(
         batch_size=batch_size,
@@ -22,7 +30,10 @@ def fast_training(
         loss=Loss(dice_over_batch=True, head_weights=head_weights),
         augmentation=(
             Augment(
-                kind="rotate", probability=0.5, range=(-degrees, degrees), axes=(0,) if thick_slices else stretched
+                kind="rotate",
+                probability=turned_share,
+                range=(-degrees, degrees),
+                axes=(0,) if thick_slices else stretched,
             ),
             Augment(kind="scale", probability=0.5, range=(0.85, 1.18), axes=stretched),
             *mirror,

@@ -1,9 +1,29 @@
 """Every bundle in `bundles/`: the papers' fourteen, and the hippocampus one."""
 
-from shared_networks.datasets.plan_training import fast_training
-from shared_networks.recipe import Credits, Inference, Profile, Recipe, Split, Structure, Task
+from shared_networks.datasets.plan_training import fast_training, growing_patches
+from shared_networks.recipe import Augment, Credits, Inference, Profile, Recipe, Split, Structure, Task
 from tools.recipes.networks import network
 from tools.recipes.papers import ACDC_PROFILE, LHUNET_PAPER, PAPER_RECIPES
+
+_FAST = fast_training(batch_size=2, thick_slices=False, mirror_axes=(2,))
+# A long run on so few voxels overfits, so this one has more augmentation, weight decay and averaging.
+_REGULARISED = _FAST.but(
+    optimiser=_FAST.optimiser.but(weight_decay=0.15),
+    augmentation=(
+        # The two labels mostly meet in a coronal plane, which only a turn about y keeps.
+        Augment(kind="rotate", probability=0.7, range=(-20, 20), axes=(1,)),
+        Augment(kind="rotate", probability=0.3, range=(-10, 10), axes=(0, 2)),
+        *(Augment(kind="scale", probability=0.5, range=(0.85, 1.18), axes=axes) for axes in ((0,), (1,), (2,))),
+        Augment(kind="mirror", probability=0.5, axes=(2,)),
+        Augment(kind="noise", probability=0.3, range=(0, 0.15)),
+        Augment(kind="blur", probability=0.15, range=(0.5, 1)),
+        Augment(kind="brightness", probability=0.5, range=(0.75, 1.3)),
+        Augment(kind="shift", probability=0.3, range=(-0.2, 0.2)),
+        Augment(kind="gamma", probability=0.5, range=(0.7, 1.5)),
+    ),
+    average_share=0.25,
+    keep="last",
+)
 
 HIPPOCAMPUS = Recipe(
     name="lhunet_hippocampus",
@@ -35,7 +55,7 @@ HIPPOCAMPUS = Recipe(
         head_layout="aligned",
     ),
     split=Split(count=10, numbers_per_patient=2),
-    training=fast_training(batch_size=2, thick_slices=False, mirror_axes=(2,)).but(keep="last", average_share=0.1),
+    training=_REGULARISED,
     inference=Inference(mirror_axes=(2,), largest_component=True),  # a crop holds one hippocampus
     credits=Credits(
         dataset="Medical Segmentation Decathlon, Task04 (hippocampus)",
@@ -49,8 +69,25 @@ HIPPOCAMPUS = Recipe(
     ),
 )
 
+_PAPERS_ACDC = PAPER_RECIPES["lhunet_acdc"]
+_UPRIGHT = fast_training(batch_size=2, thick_slices=True, mirror_axes=())
+# The shipped weights take three runs: upright hearts, then every pose (fast_cpu.json), then mostly upright ones.
+_ACDC_RUNS = {
+    "pretrain_cpu.json": _UPRIGHT.but(early_patches=growing_patches(_PAPERS_ACDC.network)),
+    "finish_cpu.json": _UPRIGHT.but(
+        optimiser=_UPRIGHT.optimiser.but(learning_rate=0.003),
+        augmentation=(
+            *_UPRIGHT.augmentation,
+            Augment(kind="rotate", probability=0.15, range=(-90, 90), axes=(0,)),
+            Augment(kind="mirror", probability=0.12),
+        ),
+        average_share=0.2,
+    ),
+}
+
 # It ships with weights, so it knows their training data's volumes, and cleans up as that data allows.
-ACDC = PAPER_RECIPES["lhunet_acdc"].but(
+ACDC = _PAPERS_ACDC.but(
+    overlays=_ACDC_RUNS,
     profile=ACDC_PROFILE.but(volumes_ml=((10.3, 294.3), (32.6, 298.3), (19.4, 374.4))),
     inference=Inference(largest_component=True),
 )
