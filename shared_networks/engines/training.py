@@ -116,7 +116,7 @@ class _NormaliseRows(torch.autograd.Function):
         fold = math.gcd(count, 32)
         rows = flat(x, count // fold, -1)
         exact = weight.new_zeros(2, rows.shape[1])  # running statistics, whose type the batch's then have
-        means, variances = (s.view(fold, -1) for s in torch.batch_norm_update_stats(rows, *exact, 0.0))
+        means, variances = (s.view(fold, -1) for s in torch.batch_norm_update_stats(rows, exact[0], exact[1], 0.0))
         mean, variance = means.mean(0), variances.mean(0) + means.var(0, correction=0)
         norm.running_mean.lerp_(mean, norm.momentum)
         norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
