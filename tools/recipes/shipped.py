@@ -88,6 +88,13 @@ _ACDC_RUNS = {
 # It ships with weights, so it knows their training data's volumes, and cleans up as that data allows.
 ACDC = _PAPERS_ACDC.but(
     overlays=_ACDC_RUNS,
+    credits=_PAPERS_ACDC.credits.but(
+        limits=(
+            *_PAPERS_ACDC.credits.limits,
+            "The slice at the heart's base may be wrongly filled or left empty. On the 10 validation patients, the "
+            "left ventricle's ejection fraction is off by 2.3 points on average, and by 9.9 at worst.",
+        )
+    ),
     profile=ACDC_PROFILE.but(volumes_ml=((10.3, 294.3), (32.6, 298.3), (19.4, 374.4))),
     inference=Inference(largest_component=True),
 )
