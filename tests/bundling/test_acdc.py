@@ -4,11 +4,12 @@ import nibabel as nib
 import numpy as np
 import pytest
 
+from shared_networks.evaluation import metrics
 from tests.commands import leanseg, rows, voxels
 
 HELD_OUT = ("016", "026", "044", "063", "083")  # one of each diagnosis
 # ACDC's headers all say LPS. A scanner's tell where the stack really lies, so its hearts reach the network turned.
-POSES = {"reversed": ([0, 1, 2], [1, 1, -1]), "transposed": ([1, 0, 2], [1, 1, 1]), "oblique": ([2, 0, 1], [-1, -1, 1])}
+POSES = {"reversed": ([0, 1, 2], [1, 1, -1]), "transposed": ([1, 0, 2], [1, 1, 1]), "lying": ([2, 0, 1], [-1, -1, 1])}
 
 
 def frames_of(shared, patient):
@@ -40,9 +41,7 @@ def truth_of(shared, patient):
 
 
 def dice(mask, truth):
-    return np.mean(
-        [2 * np.sum((mask == v) & (truth == v)) / (np.sum(mask == v) + np.sum(truth == v)) for v in (1, 2, 3)]
-    )
+    return np.mean([metrics.dice(mask == value, truth == value) for value in (1, 2, 3)])
 
 
 def test_dice(shared, cines):
