@@ -1,4 +1,6 @@
+import ctypes
 import os
+import platform
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,18 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def poisoned_heap():
+    """glibc fills new blocks with huge numbers, so that a read of uninitialised memory shows every time."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    m_perturb = -6
+    ctypes.CDLL(None).mallopt(m_perturb, 0x80)  # new blocks hold its complement, 0x7f
+    yield
+    ctypes.CDLL(None).mallopt(m_perturb, int(os.environ.get("MALLOC_PERTURB_", "0")))
 
 
 @pytest.fixture(scope="session")

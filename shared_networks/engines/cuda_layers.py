@@ -12,10 +12,11 @@ from shared_networks.nets.blocks import ResBlock
 from shared_networks.nets.hybrid import HybridBlock, SelfAttention
 from shared_networks.nets.paired import PairedBlock
 from shared_networks.nets.voxel_attention import FullVoxelAttention, PositionBias, on_grid
-from shared_networks.ops import inference_kernel
+from shared_networks.ops import inference_kernel, small_grids
 from shared_networks.ops.deform import DeformConv3d
 from shared_networks.ops.inference_kernel import MAX_FEW_KEYS, attend_to_few
 
+_CONVS, _TRANSPOSED_CONVS = (nn.Conv3d, small_grids.Conv3d), (nn.ConvTranspose3d, small_grids.ConvTranspose3d)
 # One fp32 parameter in these would turn every activation after it into fp32.
 _HALVED = (nn.Linear, nn.Conv3d, nn.ConvTranspose3d, nn.PReLU, DeformConv3d, PairedBlock, HybridBlock, SelfAttention)
 
@@ -25,9 +26,9 @@ def rewritten(module: Any, dtype: torch.dtype) -> nn.Module:
     kind = type(module)
     if kind is ResBlock:
         return FusedResBlock(module, dtype)
-    if kind in (nn.Conv3d, nn.ConvTranspose3d) and BlockConv.can_replace(module):
+    if kind in _CONVS + _TRANSPOSED_CONVS and BlockConv.can_replace(module):
         return BlockConv(module, dtype)
-    if kind is nn.Conv3d and DepthwiseConv.can_replace(module):
+    if kind in _CONVS and DepthwiseConv.can_replace(module):
         return DepthwiseConv(module)
     if kind is nn.GroupNorm or (kind is nn.InstanceNorm3d and not module.track_running_stats):
         return Norm(module)

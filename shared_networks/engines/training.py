@@ -12,7 +12,7 @@ from shared_networks.engines.plane_gradients import convolve
 from shared_networks.engines.rewrites.convolutions import fold_weight
 from shared_networks.engines.rewrites.target import channels_first, flat
 from shared_networks.nets.attention import ProjectedAttention
-from shared_networks.ops import deform_bags
+from shared_networks.ops import deform_bags, small_grids
 from shared_networks.ops.deform import DeformConv3d
 
 
@@ -29,9 +29,9 @@ def speed_up_training(network: nn.Module) -> None:
             module.__class__ = _FusedAttention
         elif type(module) is nn.BatchNorm3d and module.affine and module.track_running_stats and module.momentum:
             module.__class__ = _WideBatchNorm
-        elif type(module) is nn.Conv3d and module.stride == (1, 1, 1) and _keeps_size(module):
+        elif isinstance(module, nn.Conv3d) and module.stride == (1, 1, 1) and _keeps_size(module):
             module.__class__ = _Conv
-        elif type(module) is nn.ConvTranspose3d and module.groups == 1 and module.dilation == (1, 1, 1):
+        elif isinstance(module, nn.ConvTranspose3d) and module.groups == 1 and module.dilation == (1, 1, 1):
             module.__class__ = _TransposedConv
 
 
@@ -56,7 +56,7 @@ class _FusedAttention(ProjectedAttention):
         return F.scaled_dot_product_attention(q, keys.mT.contiguous(), values.contiguous(), scale=1)
 
 
-class _Conv(nn.Conv3d):
+class _Conv(small_grids.Conv3d):
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and x.is_cpu):
             return super().forward(x)
@@ -91,7 +91,7 @@ class _Conv(nn.Conv3d):
         return (out if self.bias is None else out + self.bias.view(-1, 1, 1, 1)).to(x.dtype)
 
 
-class _TransposedConv(nn.ConvTranspose3d):
+class _TransposedConv(small_grids.ConvTranspose3d):
     def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
         if not (self.training and x.is_cpu) or output_size:
             return super().forward(x, output_size)

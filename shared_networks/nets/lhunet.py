@@ -11,6 +11,7 @@ from shared_networks.nets.arguments import Sizes, check_choice, check_heads, che
 from shared_networks.nets.attention import HEAD_LAYOUTS
 from shared_networks.nets.blocks import Join, ResBlock
 from shared_networks.nets.hybrid import HybridBlock, SelfAttention
+from shared_networks.ops.small_grids import keep_small_grids_exact
 
 
 class DecoderLevel(nn.Module):
@@ -107,6 +108,7 @@ class LHUNet(nn.Module):
         self.image_skip = ResBlock(in_channels, widths[0], out_kernel)
         self.out = Join(widths[0], out_kernel)
         self.classifier = nn.Conv3d(widths[0], out_channels, 1)
+        keep_small_grids_exact(self)
 
         for module in self.modules():
             if isinstance(module, nn.Conv3d | nn.Linear) and module is not self.stem[0]:

@@ -12,6 +12,7 @@ from shared_networks.nets.attention import HEAD_LAYOUTS, ChannelAttention, Proje
 from shared_networks.nets.blocks import Refine, ResBlock
 from shared_networks.nets.paired import EPA_FORMS, PairedBlock, projected_attention
 from shared_networks.nets.voxel_attention import FullVoxelAttention, VoxelAttention
+from shared_networks.ops.small_grids import keep_small_grids_exact
 
 
 class DecoderStage(nn.Module):
@@ -117,6 +118,7 @@ class UNETRPP(nn.Module):
         self.classifier = nn.Conv3d(narrow, out_channels, 1)
         self.second_head = nn.Conv3d(widths[0], out_channels, 1)
         self.third_head = nn.Conv3d(widths[1], out_channels, 1)
+        keep_small_grids_exact(self)
 
         bare_maps = [m.key_map for m in self.modules() if summed and isinstance(m, ProjectedAttention)]
         for module in self.encoder.modules():

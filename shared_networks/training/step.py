@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from shared_networks.engines.allocator import keep_freed_memory
 from shared_networks.engines.kernels import has_bfloat16, use_kernels
 from shared_networks.engines.processes import world_size
-from shared_networks.engines.small_grids import keep_small_grids_exact
 from shared_networks.engines.training import speed_up_training
 from shared_networks.errors import InputError
+from shared_networks.ops.small_grids import keep_small_grids_exact
 from shared_networks.recipe import Training
 from shared_networks.training.loss import DiceCrossEntropy
 from shared_networks.training.optimisers import make_optimisers
@@ -49,9 +49,9 @@ class Learner:
             keep_freed_memory()
             if ours:
                 speed_up_training(self.live)
+            else:
+                keep_small_grids_exact(self.live)
         self.half = training.mixed_precision and _has_bfloat16(device)
-        if self.half and device.type == "cpu":
-            keep_small_grids_exact(self.live)
         self.optimisers = make_optimisers(self.live, training.optimiser)
         self._forward: nn.Module = _Heads(self.live, len(training.loss.head_weights))
         if world_size() > 1:

@@ -8,8 +8,8 @@ from monai.data import MetaTensor
 from torch import nn
 
 from shared_networks.engines import plane_gradients
-from shared_networks.engines.small_grids import keep_small_grids_exact
 from shared_networks.engines.training import speed_up_training
+from shared_networks.ops.small_grids import keep_small_grids_exact
 from tests.tiny import PATCH, TINY, lively
 
 
@@ -45,7 +45,8 @@ def test_runs_under_autocast_on_meta_tensors():
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_bfloat16_gradients_are_right_on_grids_of_any_size(seed):
+@pytest.mark.parametrize("switch", [speed_up_training, keep_small_grids_exact])
+def test_bfloat16_gradients_are_right_on_grids_of_any_size(switch, seed, poisoned_heap):
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
     kernel, (before, after) = int(rng.choice([3, 5, 7])), rng.choice([2, 4, 8, 16], 2).tolist()
@@ -55,8 +56,7 @@ def test_bfloat16_gradients_are_right_on_grids_of_any_size(seed):
         layer = nn.ConvTranspose3d(before, after, kernel, 2, kernel // 2, 1, bias=False)
     plain = nn.Sequential(layer, nn.BatchNorm3d(after))
     quick = copy.deepcopy(plain)
-    speed_up_training(quick)
-    keep_small_grids_exact(quick)
+    switch(quick)
     x = torch.randn(2, before, rng.integers(2, 10), *rng.integers(2, 20, 2))
     truth = plain.double()(x.double())
     truth.backward(given := torch.randn_like(truth))
@@ -65,6 +65,16 @@ def test_bfloat16_gradients_are_right_on_grids_of_any_size(seed):
     out.backward(given.to(out))
     found, expected = quick[0].weight.grad, layer.weight.grad
     assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("depth", range(1, 9))
+def test_a_large_transposed_kernel_is_right_in_fp32_at_any_depth(depth, poisoned_heap):
+    torch.manual_seed(0)
+    guarded, x = nn.ConvTranspose3d(2, 4, 7, 2, 3, 1), torch.randn(2, 2, depth, 5, 6)
+    plain = copy.deepcopy(guarded).double()
+    keep_small_grids_exact(guarded)
+    torch.testing.assert_close(step(guarded, x), step(plain, x.double()).float())
+    torch.testing.assert_close(guarded.weight.grad, plain.weight.grad.float(), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -69,12 +69,12 @@ def test_layout_metadata_and_batch_mates_change_nothing(kind):
 
 
 @every_kind
-def test_every_parameter_learns_under_autocast(kind):
+def test_every_parameter_learns_under_autocast(kind, poisoned_heap):
     network = lively(TINY[kind]).train()
     with torch.autocast("cpu", torch.bfloat16):
         heads = [network(WINDOWS)] if kind == "lhunet" else network.all_heads(WINDOWS)
     sum(head.float().square().mean() for head in heads).backward()
-    assert all(p.grad.isfinite().all() and p.grad.any() for p in network.parameters())
+    assert [name for name, p in network.named_parameters() if not 0 < p.grad.abs().max() < 1e3] == []
 
 
 def test_deep_supervision_heads():
