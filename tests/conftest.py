@@ -4,6 +4,7 @@ import platform
 from pathlib import Path
 
 import pytest
+import torch
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -11,6 +12,12 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """No test's numbers depend on which tests ran before it."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture
