@@ -134,8 +134,12 @@ class StreamingInferer(Inferer):
             make = partial(Runner, device=device, engine=self.engine, precision=self.precision)
             make = partial(make, bundle_root=self.bundle_root)
             shape, classes = (len(self.task.channels), *self.roi_size), len(self.task.label_values)
-            share = not self.whole_windows and self.engine != "tensorrt"  # whose engine holds the whole network
-            self._predictor = Predictor(network, shape, classes, self.settings, share, device, make)
+            share, exported = not self.whole_windows, self.engine == "tensorrt"
+            if share and exported:
+                from shared_networks.engines.export.tensorrt_engine import has_stage_engines
+
+                share = has_stage_engines(network, device, self.bundle_root)
+            self._predictor = Predictor(network, shape, classes, self.settings, share, device, make, exported)
             self._built_for = (network, state)
 
     def shrink(self) -> bool:

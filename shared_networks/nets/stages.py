@@ -10,9 +10,13 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
 
+from shared_networks.nets.arguments import grids_of
 from shared_networks.nets.hybrid import HybridBlock
 from shared_networks.nets.lhunet import LHUNet
 
+# Both by measured Dice. Deeper levels learned on grids that are mostly border, and cost little in windows anyway.
+MOST_LEVELS = 3
+FEWEST_VOXELS = 512  # of a window at the first level that is not shared
 _SAME = (1, 1, 1)
 
 
@@ -36,7 +40,11 @@ class Stage(nn.Module):
         super().__init__()
         self.inputs, self.output = inputs, output
         self.scale = [math.prod(stride[axis] for stride in network.strides[:level]) for axis in range(3)]
-        self.grid = [side // step for side, step in zip(network.patch_size, self.scale, strict=True)]
+        self.grid = self.scaled(network.patch_size)
+
+    def scaled(self, shape: Sequence[int]) -> list[int]:
+        """A shape at full resolution, on this stage's grid."""
+        return [side // step for side, step in zip(shape, self.scale, strict=True)]
 
     def on(self, grid: Sequence[int]) -> Self:
         """The same layers, for tiles of another size."""
@@ -158,6 +166,13 @@ def shareable_levels(network: Any) -> int:
     return min(plain + 1, len(network.encoder) - 1) if plain else 0
 
 
+def levels_to_share(network: Any) -> int:
+    levels = min(MOST_LEVELS, shareable_levels(network))
+    while levels and math.prod(grids_of(network.patch_size, network.strides)[levels]) < FEWEST_VOXELS:
+        levels -= 1
+    return levels
+
+
 def stages_of(network: Any, levels: int, classify: bool) -> list[Stage]:
     """In order, from the volume "image" to "out". The first `levels` are taken out of the deep stage's windows."""
     stages: list[Stage] = [*(Down(network, level) for level in range(levels)), Deep(network, levels)]
@@ -166,6 +181,12 @@ def stages_of(network: Any, levels: int, classify: bool) -> list[Stage]:
         if isinstance(network.decoder[-1 - level].hybrid, HybridBlock):
             stages.append(Hybrid(network, level))
     return [*stages, Out(network, classify)]
+
+
+def exported_stages(network: Any) -> list[Stage]:
+    """Those that get an engine ahead of time. Like a whole network's export, the last gives logits."""
+    levels = levels_to_share(network)
+    return stages_of(network, levels, classify=True) if levels else []
 
 
 def _width(network: Any, level: int) -> int:

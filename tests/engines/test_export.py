@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ import torch
 from monai.bundle import trt_export
 from torch import nn
 
+from shared_networks import StreamingInferer
 from shared_networks.engines.agreement import seeded_windows
 from shared_networks.engines.export import checked as export
 from shared_networks.engines.export import tensorrt_engine as trt_engine
@@ -25,6 +27,10 @@ from shared_networks.engines.export.monai_arguments import monai_export_argument
 from shared_networks.engines.export.tensorrt_engine import load_tensorrt_engine
 from shared_networks.engines.identity import weights_hash
 from shared_networks.errors import InputError
+from shared_networks.inference.predicting import plan
+from shared_networks.inference.predicting.shared import SharedLevels
+from tests.commands import tiny_recipe
+from tests.tiny import TINY, lively
 from tools.check_exports import tensorrt_rtx
 
 SHAPE, CPU = (1, 4, 6, 8), torch.device("cpu")
@@ -40,6 +46,8 @@ class PlayedEngine:
 
     def __init__(self, plan):
         self.session, self.addresses = onnxruntime.InferenceSession(plan), {}
+        self.takes = self.session.get_inputs()[0].shape[1:]
+        self.gives = self.session.run(None, {"image": np.zeros([1, *self.takes], np.float32)})[0].shape[1:]
 
     def create_execution_context(self):
         return self
@@ -48,11 +56,11 @@ class PlayedEngine:
         return ("image", "scores")[index]
 
     def get_tensor_profile_shape(self, name, profile):
-        return [(batch, *SHAPE) for batch in (1, 2, 4)]
+        return [(batch, *self.takes) for batch in (1, 2, 4)]
 
     def set_input_shape(self, name, shape):
-        self.shapes = {name: shape, "scores": (shape[0], 3, *shape[2:])}
-        return shape[0] <= 4
+        self.shapes = {name: shape, "scores": (shape[0], *self.gives)}
+        return shape[0] <= 4 and list(shape[1:]) == self.takes
 
     def get_tensor_shape(self, name):
         return self.shapes[name]
@@ -142,6 +150,28 @@ def test_the_engine_runs_any_batch_in_any_layout(bundle):
         torch.testing.assert_close(engine(windows), small_network()(windows).detach(), atol=3e-3, rtol=0)
     with pytest.raises(InputError, match="overflowed"):
         engine(torch.full((1, *SHAPE), float("inf")))
+
+
+def test_tensorrt_runs_the_fine_levels_once_where_its_stages_are_current_and_fit(machine, tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "LEAST_WORK", 0)
+    network = lively(TINY["lhunet"], patch_size=(8, 32, 32), attention="C")
+    export_network(network, network.window_shape, tmp_path, "tensorrt", "fp32", device=CPU)
+
+    def scores(image, engine, **options):
+        inferer = StreamingInferer(tiny_recipe().task, (8, 32, 32), engine=engine, bundle_root=tmp_path, **options)
+        with mock.patch.object(SharedLevels, "__call__", autospec=True, side_effect=SharedLevels.__call__) as shared:
+            return inferer(image, network), shared.called
+
+    def assert_runs(image, shares):
+        found, shared = scores(image, "tensorrt")
+        assert shared == shares
+        torch.testing.assert_close(found, scores(image, "plain", whole_windows=not shares)[0], atol=1e-3, rtol=1e-3)
+
+    thin, thick = torch.randn(1, 1, 8, 80, 64), torch.randn(1, 1, 16, 64, 48)
+    assert_runs(thin, shares=True)
+    assert_runs(thick, shares=False)  # its halos need thicker tiles than the engines take
+    (tmp_path / "models/stages/out.plan").unlink()
+    assert_runs(thin, shares=False)
 
 
 def test_stale_engines_are_refused(bundle, machine):

@@ -14,6 +14,7 @@ from shared_networks import Segmenter, StreamingInferer
 from shared_networks.bundling.locate import SHIPPED
 from shared_networks.inference.predicting import plan, shared
 from shared_networks.inference.predicting.streams import Stream
+from shared_networks.nets import stages
 from shared_networks.nets.hybrid import HybridBlock
 from shared_networks.nets.stages import shareable_levels
 from tests.commands import tiny_recipe, voxels, with_weights
@@ -29,7 +30,7 @@ TASK = tiny_recipe().task
 
 @pytest.fixture(autouse=True)
 def three_levels_however_small(monkeypatch):
-    monkeypatch.setattr(shared, "FEWEST_VOXELS", 1)
+    monkeypatch.setattr(stages, "FEWEST_VOXELS", 1)
     monkeypatch.setattr(plan, "LEAST_WORK", 0)
     monkeypatch.setattr(shared, "_RESTING_FROM", 50_000)
     with torch.no_grad():

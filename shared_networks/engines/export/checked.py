@@ -19,7 +19,7 @@ from shared_networks.engines.cuda.engines import PlainEngine
 from shared_networks.engines.export.half import to_half
 from shared_networks.engines.export.monai_arguments import MAX_BATCH
 from shared_networks.engines.export.onnx_graph import export_onnx
-from shared_networks.engines.export.record import ONNX_FILE, PLAN_FILE, ExportRecord, gpu_name, record_path
+from shared_networks.engines.export.record import ONNX_FILE, ExportRecord, gpu_name, plan_file, record_path
 from shared_networks.engines.export.rounding import with_fp16_rounding
 from shared_networks.engines.export.tensorrt_build import build_plan, import_tensorrt
 from shared_networks.engines.export.tensorrt_engine import PlanEngine
@@ -27,6 +27,7 @@ from shared_networks.engines.identity import weights_hash
 from shared_networks.errors import InputError
 from shared_networks.files import atomic, write_json
 from shared_networks.nets.arguments import check_choice, whole_numbers
+from shared_networks.nets.stages import exported_stages
 from shared_networks.nets.voxel_attention import PositionBias
 
 log = logging.getLogger(__name__)
@@ -78,6 +79,7 @@ def export_network(
 
     `to` is "onnx" or "tensorrt", and `precision` is "fp16" or "fp32". `max_batch` and `device` concern TensorRT alone.
     `facts` go into the ONNX file's metadata. An earlier export is replaced only by one that passes.
+    For TensorRT, each stage of an LHU-Net gets an engine too, in `models/stages/`.
     """
     check_choice("to", to, ("onnx", "tensorrt"))
     check_choice("precision", precision, ("fp16", "fp32"))
@@ -87,7 +89,7 @@ def export_network(
     versions = {"torch": str(torch.__version__), "onnx": onnx.__version__}
     versions |= {"tensorrt": import_tensorrt().__version__} if for_gpu else {}
     gpu = gpu_name(device) if for_gpu else None
-    path = Path(bundle_root) / (PLAN_FILE if for_gpu else ONNX_FILE)
+    path = Path(bundle_root) / (plan_file(network) if for_gpu else ONNX_FILE)
 
     graph = onnx_graph(network, window_shape)
     graph = to_half(graph) if precision == "fp16" else graph
@@ -128,6 +130,8 @@ def export_network(
         scratch.write_bytes(content)
     write_json(record_path(path), record.model_dump())
     log.info("Wrote %s (%s), which %s", path, precision, agreement)
+    for stage in exported_stages(network) if for_gpu else ():
+        export_network(stage, stage.window_shape, bundle_root, to, precision, max_batch=max_batch, device=device)
     return path
 
 

@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Literal
 
 import torch
+from torch import nn
 
 from shared_networks.errors import InputError
+from shared_networks.nets.stages import Stage
 from shared_networks.recipe import Facts
 
 ONNX_FILE = "models/model.onnx"
-PLAN_FILE = "models/model.plan"
 
 
 class ExportRecord(Facts):
@@ -22,6 +23,11 @@ class ExportRecord(Facts):
     versions: dict[str, str]
     gpu: str | None
     agreement: str
+
+
+def plan_file(module: nn.Module) -> str:
+    """Where in a bundle the TensorRT engine of a network lies, or that of one of its stages."""
+    return f"models/stages/{module.output.name}.plan" if isinstance(module, Stage) else "models/model.plan"
 
 
 def record_path(export: Path) -> Path:

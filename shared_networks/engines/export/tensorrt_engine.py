@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from shared_networks.engines.agreement import Precision, check_agreement, seeded_windows
 from shared_networks.engines.cuda.engines import PlainEngine
 from shared_networks.engines.export.monai_arguments import MAX_BATCH, MONAI_COMMAND, MONAI_ENGINE
-from shared_networks.engines.export.record import PLAN_FILE, ExportRecord, gpu_name, record_path
+from shared_networks.engines.export.record import ExportRecord, gpu_name, plan_file, record_path
 from shared_networks.engines.export.stamp import stamped_hash
 from shared_networks.engines.export.tensorrt_build import import_tensorrt, tensorrt_logger
 from shared_networks.engines.identity import weights_hash
 from shared_networks.errors import InputError
 from shared_networks.files import file_sha256
+from shared_networks.nets.stages import Stage, exported_stages
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,8 @@ def load_tensorrt_engine(
     if bundle_root is None:
         raise InputError("A TensorRT engine is kept in a bundle, but no bundle_root was given.")
     root, problems = Path(bundle_root), []
-    for name, load in ((PLAN_FILE, _load_plan), (MONAI_ENGINE, _load_script)):
+    monais = [] if isinstance(network, Stage) else [(MONAI_ENGINE, _load_script)]
+    for name, load in ((plan_file(network), _load_plan), *monais):
         if (root / name).is_file():
             try:
                 engine = load(root / name, network, tuple(window_shape), device)
@@ -107,12 +109,28 @@ def load_tensorrt_engine(
     )
 
 
-def _load_plan(path: Path, network: nn.Module, window_shape: tuple[int, ...], device: torch.device) -> PlanEngine:
+def has_stage_engines(network: nn.Module, device: torch.device, bundle_root: Path | str | None) -> bool:
+    """Whether the fine levels can run once. MONAI's export holds only the whole network."""
+    stages = exported_stages(network)
+    if bundle_root is None or not stages:
+        return False
+    try:
+        for stage in stages:
+            _checked_record(Path(bundle_root, plan_file(stage)), stage, stage.window_shape, device)
+    except UnusableEngine:
+        log.info("Running whole windows. `leanseg export --to tensorrt` adds engines that run the fine levels once.")
+        return False
+    return True
+
+
+def _checked_record(
+    path: Path, network: nn.Module, window_shape: tuple[int, ...], device: torch.device
+) -> ExportRecord:
     try:
         record = ExportRecord.model_validate_json(record_path(path).read_bytes())
     except (FileNotFoundError, ValidationError) as error:
         raise UnusableEngine(f"{record_path(path).name} is missing, damaged or of another version") from error
-    if record.file_sha256 != file_sha256(path):
+    if not path.is_file() or record.file_sha256 != file_sha256(path):
         raise UnusableEngine(f"it is not the file that {record_path(path).name} describes")
     for fact, then, now in (
         ("weights with the hash", record.weights_hash[:16], weights_hash(network)[:16]),
@@ -122,6 +140,11 @@ def _load_plan(path: Path, network: nn.Module, window_shape: tuple[int, ...], de
     ):
         if then != now:
             raise UnusableEngine(f"it was built for {fact} {then}, not {now}")
+    return record
+
+
+def _load_plan(path: Path, network: nn.Module, window_shape: tuple[int, ...], device: torch.device) -> PlanEngine:
+    record = _checked_record(path, network, window_shape, device)
     engine = PlanEngine(path.read_bytes(), record.precision, device)
     # The same weights can mean another network, if an argument such as the head layout has changed.
     _check(engine, network, window_shape, device, record.precision)

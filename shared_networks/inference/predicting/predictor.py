@@ -11,16 +11,20 @@ from torch import Tensor, nn
 from shared_networks.engines.runner import Runner
 from shared_networks.inference.passes import flips_of, mean_of_passes, members_of
 from shared_networks.inference.predicting.plan import Plan
-from shared_networks.inference.predicting.shared import SharedLevels, levels_to_share
+from shared_networks.inference.predicting.shared import SharedLevels
 from shared_networks.inference.predicting.streams import Boxed, overlap_of
 from shared_networks.inference.predicting.work import Work
 from shared_networks.inference.restore import Readout
 from shared_networks.inference.windows import Windows, rows_in_a_slab
+from shared_networks.nets.stages import levels_to_share
 from shared_networks.recipe import Inference
 
 
 class Predictor:
-    """`make` gives the runner for a module and the shape of its input."""
+    """`make` gives the runner for a module and the shape of its input.
+
+    Engines that were `exported` ahead of time give logits, and take only the patch's size.
+    """
 
     def __init__(
         self,
@@ -31,16 +35,19 @@ class Predictor:
         share: bool,
         device: torch.device,
         make: Callable[..., Runner],
+        exported: bool,
     ) -> None:
         self._members, self._flips = members_of(network), flips_of(network, settings.mirror_axes)
         self._window_shape, self._overlap, self._make = list(window_shape), settings.overlap, make
-        as_logits = settings.blend == "logits"
+        self._exported, as_logits = exported, settings.blend == "logits"
         classifier: Any = getattr(network, "classifier", None)
         # Features are blended in place of logits where they are fewer: memory then does not grow with the classes.
-        self._features = as_logits and getattr(classifier, "in_channels", classes) < classes
+        self._features = as_logits and not exported and getattr(classifier, "in_channels", classes) < classes
         self._shared: list[SharedLevels] = []
         if share and as_logits and all(map(self._can_share, self._members)):
-            self._shared = [SharedLevels(member, not self._features, self._overlap, make) for member in self._members]
+            # A GPU takes far longer to prepare for another size than to compute a few more tiles.
+            fitted = device.type == "cpu" and not exported
+            self._shared = [SharedLevels(m, not self._features, self._overlap, fitted, make) for m in self._members]
         else:
             self._features = self._whole[0].gives_features
         self._readout = Readout.identity(classes, device, as_logits)
@@ -70,12 +77,13 @@ class Predictor:
 
     def plan(self, shape: Sequence[int], filled: Tensor | None) -> Plan:
         windows = Windows(shape, self._window_shape[1:], self._overlap, filled)
-        passes = len(self._members) * len(self._flips)
-        return (
-            Plan.shared(windows, passes, self._shared[0].cell, self._channels)
-            if self._shared
-            else Plan(windows, passes)
-        )
+        whole = Plan(windows, len(self._members) * len(self._flips))
+        if not self._shared:
+            return whole
+        plan = Plan.shared(windows, whole.passes, self._shared[0].cell, self._channels)
+        if self._exported and plan.box and not self._shared[0].keeps_sizes([s.stop - s.start for s in plan.box]):
+            return whole
+        return plan
 
     def __call__(self, image: Tensor, plan: Plan, work: Work) -> tuple[Iterator[Tensor], Readout]:
         """Slabs of `image`'s grid along the plan's axis, and what turns them into scores."""

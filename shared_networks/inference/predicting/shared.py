@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,33 +12,31 @@ from shared_networks.inference.predicting.streams import Boxed, Stream
 from shared_networks.inference.predicting.tiles import Tiles
 from shared_networks.inference.predicting.work import Work
 from shared_networks.inference.windows import Windows
-from shared_networks.nets.arguments import grids_of
-from shared_networks.nets.stages import Deep, Stage, shareable_levels, stages_of
+from shared_networks.nets.stages import Deep, Stage, levels_to_share, stages_of
 
-# Both by measured Dice. Deeper levels learned on grids that are mostly border, and cost little in windows anyway.
-MOST_LEVELS = 3
-FEWEST_VOXELS = 512  # of a window at the first level that is not shared
 _KEPT_VOXELS = 2**21  # of a stage's tiles of all sizes, at full resolution: each size's engine holds memory
 _RESTING_FROM = 2**23  # voxels: the rows of a volume this large need the memory of the engines that are idle
 
 
-def levels_to_share(network: Any) -> int:
-    levels = min(MOST_LEVELS, shareable_levels(network))
-    while levels and math.prod(grids_of(network.patch_size, network.strides)[levels]) < FEWEST_VOXELS:
-        levels -= 1
-    return levels
-
-
 class SharedLevels:
-    def __init__(self, network: nn.Module, classify: bool, overlap: float, make: Callable[..., Runner]) -> None:
+    """With `fitted`, tiles take the size that suits the volume, and otherwise the patch's where they can."""
+
+    def __init__(
+        self, network: nn.Module, classify: bool, overlap: float, fitted: bool, make: Callable[..., Runner]
+    ) -> None:
         self.stages = stages_of(network, levels_to_share(network), classify)
         self.cell = next(stage.scale for stage in self.stages if isinstance(stage, Deep))
-        self._overlap, self._make = overlap, make
+        self._overlap, self._fitted, self._make = overlap, fitted, make
         self._runners: dict[Stage, dict[tuple[int, ...], Runner]] = {stage: {} for stage in self.stages}
 
     @property
     def runners(self) -> list[Runner]:
         return [runner for kept in self._runners.values() for runner in kept.values()]
+
+    def keeps_sizes(self, shape: Sequence[int]) -> bool:
+        """Whether a box of this shape is cut into tiles of the patch's size alone."""
+        tiled = (stage for stage in self.stages if stage.reach)
+        return all(list(Tiles(stage, stage.scaled(shape), 0, self._fitted).patch) == stage.grid for stage in tiled)
 
     def __call__(self, volume: Boxed, axis: int, work: Work) -> Iterator[Tensor]:
         """Slabs along `axis`, for a box that holds a patch, and whose sides are multiples of `self.cell`."""
@@ -47,7 +44,7 @@ class SharedLevels:
         device = volume.image.device
         rests = device.type == "cpu" and math.prod(volume.shape) > _RESTING_FROM
         for stage in self.stages:
-            shape = [side // step for side, step in zip(volume.shape, stage.scale, strict=True)]
+            shape = stage.scaled(volume.shape)
             readers = [(streams[port.name], streams[port.name].add_reader()) for port in stage.inputs]
             if stage.reach is None:
                 # A hybrid block above the deep levels gets its context from them, and needs half their overlap.
@@ -56,8 +53,7 @@ class SharedLevels:
                 outputs = self._outputs(stage, windows, readers, work, rests)
                 slabs = windows.blended(outputs, stage.output.channels, device)
             else:
-                # A GPU takes far longer to prepare for another size than to compute a few more tiles.
-                tiles = Tiles(stage, shape, axis, fitted=device.type == "cpu")
+                tiles = Tiles(stage, shape, axis, self._fitted)
                 slabs = tiles.joined(self._outputs(stage, tiles, readers, work, rests), device)
             streams[stage.output.name] = Stream(slabs, axis)
         return slabs
