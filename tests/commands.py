@@ -18,7 +18,8 @@ import torch
 from shared_networks import InputError, cli
 from shared_networks.bundling.write import write_bundle
 from shared_networks.datasets.planning.training import fast_training
-from shared_networks.inference.weights import MODEL, save_weights
+from shared_networks.inference.weights import save_weights
+from shared_networks.inference.weights_paths import MODEL
 from shared_networks.recipe import Credits, Intensity, Network, Recipe, Split, Structure, Task
 from tests.tiny import TINY
 

@@ -15,6 +15,7 @@ from filelock import FileLock
 from shared_networks.bundling.workflow import Configs, read_config, search_of
 from shared_networks.errors import InputError
 from shared_networks.files import SCRATCH_PREFIX, atomic, cache_dir, file_sha256, write_text
+from shared_networks.inference.weights_paths import MODEL, weights_home
 
 MAX_BUNDLE_BYTES = 4 * 2**30  # packed, and unpacked
 _PACKAGE = Path(__file__).parents[1]
@@ -28,8 +29,6 @@ _SOURCES = (".py", ".html", ".css", ".js", ".json")
 
 def pack(root: Path, out: Path) -> Path:
     """Write `<name>_v<version>.zip` and its `.sha256` into `out`. The same bundle always gives the same bytes."""
-    from shared_networks.inference.weights import weights_home  # which loads torch, and fetching needs none
-
     metadata = read_config(root / "configs/metadata.json")
     name, version = metadata["name"], metadata["version"]
     if not re.fullmatch(r"\w[\w.-]*", f"{name}.{version}") or "_v" in name:
@@ -38,7 +37,7 @@ def pack(root: Path, out: Path) -> Path:
             "letters, digits, dots, dashes and underscores, and keep _v out of the name."
         )
     home = weights_home(root)  # an archive stands alone, so it holds the weights that its bundle borrows
-    if (home / "models/model.pt").exists():
+    if (home / MODEL).exists():
         Configs(root, ["inference.json"], {})["network"]  # weights that would be refused are not published
     members = {path.relative_to(root): path for pattern in _PACKED for path in root.glob(pattern)}
     members |= {path: home / path for path in _WEIGHTS if (home / path).exists()}

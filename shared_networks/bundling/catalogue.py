@@ -7,6 +7,7 @@ from typing import Any
 
 from shared_networks.bundling.workflow import read_config
 from shared_networks.files import SHIPPED
+from shared_networks.inference.weights_paths import weights_file
 from shared_networks.values import unescaped
 
 
@@ -15,7 +16,7 @@ def catalogue() -> str:
     for path in sorted(SHIPPED.glob("*/configs/metadata.json")):
         name, metadata = path.parents[1].name, unescaped(read_config(path))
         takes, gives = _takes_and_gives(metadata["network_data_format"])
-        if (SHIPPED / metadata.get("weights_from", name) / "models/model.pt").exists():
+        if weights_file(path.parents[1]).exists():
             values = ", ".join(f"{value} {structure}" for value, structure in gives.items())
             trained.append((name, f"{metadata['description']}\nTakes {takes}. Gives {values}."))
         else:

@@ -6,7 +6,8 @@ from shared_networks.bundling.contents.card import refresh_card
 from shared_networks.bundling.workflow import Configs
 from shared_networks.errors import InputError
 from shared_networks.files import file_sha256, write_json
-from shared_networks.inference.weights import MODEL, save_weights
+from shared_networks.inference.weights import save_weights
+from shared_networks.inference.weights_paths import MODEL
 from shared_networks.nets.authors import read_authors_checkpoint
 from shared_networks.training.run_folder import FACTS, FORMAT, latest_pointer
 from shared_networks.values import unescaped

@@ -13,7 +13,7 @@ from shared_networks.datasets.planning.plan import plan
 from shared_networks.engines.processes import has_usable_gpu
 from shared_networks.errors import InputError
 from shared_networks.files import SCRATCH_PREFIX, scratch_folder, write_bytes
-from shared_networks.inference.weights import MODEL, weights_home
+from shared_networks.inference.weights_paths import MODEL, weights_home
 from shared_networks.nets.arguments import check_choice
 from shared_networks.recipe import Network, Recipe
 from shared_networks.scans.source import own_name

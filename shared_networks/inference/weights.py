@@ -14,35 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from shared_networks.errors import InputError
-from shared_networks.files import SHIPPED, write_bytes
+from shared_networks.files import write_bytes
 from shared_networks.hosts import own_root
+from shared_networks.inference.weights_paths import MODEL, fold_weights, weights_home
 from shared_networks.recipe import Task
 from shared_networks.values import checked
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-MODEL = Path("models/model.pt")
 _STAMP = "leanseg"
-
-
-def weights_home(bundle_root: Path) -> Path:
-    """The bundle itself, unless it has no weights of its own and its metadata names a shipped bundle's."""
-    metadata = bundle_root / "configs/metadata.json"
-    if (bundle_root / MODEL).exists() or not metadata.is_file():
-        return bundle_root
-    name = json.loads(metadata.read_bytes()).get("weights_from")
-    return next((folder for folder in SHIPPED.glob("*") if folder.name == name), bundle_root)
-
-
-def weights_file(path: Path) -> Path:
-    """Of a bundle's folder, or the file itself."""
-    return weights_home(path) / MODEL if path.is_dir() else path
-
-
-def fold_weights(bundle_root: Path, fold: int | str) -> Path:
-    """Where a fold keeps the weights that an ensemble takes."""
-    return bundle_root / "runs" / f"fold_{fold}.pt"
 
 
 def save_tensors(path: Path, content: Any) -> None:

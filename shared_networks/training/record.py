@@ -10,7 +10,7 @@ from monai.transforms import RandFlipd
 from shared_networks import __version__
 from shared_networks.engines.processes import world_size
 from shared_networks.inference.steps import is_random, meaning_of
-from shared_networks.inference.weights import MODEL
+from shared_networks.inference.weights_paths import MODEL
 from shared_networks.training.loss import DiceCrossEntropy
 from shared_networks.training.optimisers import WarmUpDecay
 from shared_networks.training.run_folder import facts_of_weights

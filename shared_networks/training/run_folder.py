@@ -14,7 +14,8 @@ from torch import nn
 
 from shared_networks.errors import InputError
 from shared_networks.files import SCRATCH_PREFIX, atomic, file_sha256, write_bytes, write_json, write_text
-from shared_networks.inference.weights import MODEL, fold_weights, read_tensors, save_tensors, save_weights
+from shared_networks.inference.weights import read_tensors, save_tensors, save_weights
+from shared_networks.inference.weights_paths import MODEL, fold_weights
 from shared_networks.recipe import Task
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,8 @@ from shared_networks.evaluation.pair_scores import Pair
 from shared_networks.evaluation.score import score_pairs
 from shared_networks.inference.folder.evaluator import FolderEvaluator
 from shared_networks.inference.steps import Item
-from shared_networks.inference.weights import MODEL, fold_weights, load_weights, read_weights, stamp_of, weights_home
+from shared_networks.inference.weights import load_weights, read_weights, stamp_of
+from shared_networks.inference.weights_paths import MODEL, fold_weights, weights_home
 from shared_networks.recipe import Task
 from shared_networks.scans.geometry.placement import assumed_spacing
 from shared_networks.training.data.labelled import case_of, image_key

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from shared_networks.errors import InputError
-from shared_networks.inference.weights import read_weights, weights_file
+from shared_networks.inference.weights import read_weights
+from shared_networks.inference.weights_paths import weights_file
 from shared_networks.recipe import Task
 
 log = logging.getLogger(__name__)

@@ -24,7 +24,7 @@ from shared_networks.errors import InputError
 from shared_networks.files import file_sha256, text_key
 from shared_networks.hosts import label_is_training
 from shared_networks.inference.handlers import attach_handlers
-from shared_networks.inference.weights import weights_file
+from shared_networks.inference.weights_paths import weights_file
 from shared_networks.inference.windows import Windows
 from shared_networks.recipe import Size, Split, Task, Training
 from shared_networks.running_config import RunningConfig

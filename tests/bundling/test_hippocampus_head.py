@@ -84,7 +84,7 @@ def test_the_weights_ship_once_and_an_archive_stands_alone(tmp_path, monkeypatch
     (archive,) = tmp_path.glob("*.zip")
     with zipfile.ZipFile(archive) as zipped:
         assert b"McGill" in zipped.read(f"{BUNDLE.name}/template/NOTICE.md")
-    monkeypatch.setattr("shared_networks.inference.weights.SHIPPED", tmp_path / "none")
+    monkeypatch.setattr("shared_networks.inference.weights_paths.SHIPPED", tmp_path / "none")
     assert np.unique(Segmenter(archive, engine="openvino")(SCAN).mask).tolist() == [0, 1, 2, 3, 4]
 
 

@@ -15,7 +15,8 @@ from monai.data import MetaTensor
 from monai.transforms import LoadImage, MapTransform, Orientation
 
 from shared_networks import InputError, Segmenter, packages
-from shared_networks.inference.weights import MODEL, read_weights
+from shared_networks.inference.weights import read_weights
+from shared_networks.inference.weights_paths import MODEL
 from shared_networks.scans.read import read_scan
 from tests.commands import ct_phantom, edit, monai_run, refusal, threshold_bundle, tiny_recipe, with_weights
 from tests.folders import write_decathlon

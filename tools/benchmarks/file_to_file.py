@@ -67,7 +67,8 @@ def runnable_copy(name: str, folder: Path) -> Path:
     import torch
 
     from shared_networks.bundling.locate import SHIPPED
-    from shared_networks.inference.weights import MODEL, save_weights
+    from shared_networks.inference.weights import save_weights
+    from shared_networks.inference.weights_paths import MODEL
     from tools.recipes.shipped import RECIPES
 
     bundle = Path(shutil.copytree(SHIPPED / name, folder / name, ignore=shutil.ignore_patterns("runs", "eval")))

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from shared_networks.bundling.write import write_bundle
-from shared_networks.inference.weights import MODEL, save_weights
+from shared_networks.inference.weights import save_weights
+from shared_networks.inference.weights_paths import MODEL
 from shared_networks.recipe import Network, Structure
 from tools.benchmarks.file_to_file import command_for, measure, runnable_copy, scans_for
 from tools.benchmarks.inputs import abdomen_ct

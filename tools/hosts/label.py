@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from shared_networks.bundling.workflow import Configs
-from shared_networks.inference.weights import MODEL, read_weights
+from shared_networks.inference.weights import read_weights
+from shared_networks.inference.weights_paths import MODEL
 from shared_networks.scans.read import read_header, read_mask
 from shared_networks.scans.scan import Scan
 from tools.hosts import environment as env

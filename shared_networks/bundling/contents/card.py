@@ -6,7 +6,7 @@ from typing import Any
 
 from shared_networks.bundling.workflow import read_config, search_of
 from shared_networks.files import write_text
-from shared_networks.inference.weights import MODEL
+from shared_networks.inference.weights_paths import MODEL
 from shared_networks.recipe import Network, Recipe, Search, Task
 from shared_networks.training.run_folder import facts_of_weights
 

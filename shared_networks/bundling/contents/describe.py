@@ -15,7 +15,7 @@ from shared_networks.engines.processes import rank
 from shared_networks.files import file_sha256, write_text
 from shared_networks.inference.passes import flips_of
 from shared_networks.inference.steps import steps_of
-from shared_networks.inference.weights import MODEL
+from shared_networks.inference.weights_paths import MODEL
 from shared_networks.recipe import Inference, Network, Table
 from shared_networks.values import escaped, unescaped
 

@@ -92,8 +92,8 @@ def load_tensorrt_engine(
     if bundle_root is None:
         raise InputError("A TensorRT engine is kept in a bundle, but no bundle_root was given.")
     root, problems = Path(bundle_root), []
-    monais = [] if isinstance(network, Stage) else [(MONAI_ENGINE, _load_script)]
-    for name, load in ((plan_file(network), _load_plan), *monais):
+    for name in [plan_file(network), *([] if isinstance(network, Stage) else [MONAI_ENGINE])]:
+        load = _load_script if name == MONAI_ENGINE else _load_plan
         if (root / name).is_file():
             try:
                 engine = load(root / name, network, tuple(window_shape), device)
