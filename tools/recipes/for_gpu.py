@@ -42,7 +42,7 @@ ABDOMEN = everyday.ABDOMEN.but(
     network=network(
         "LHUNet", 1, 9, (48, 128, 128), widths=[16, 16, 32, 48, 48, 56], strides=[IN_PLANE, *[HALVE] * 4], **LIGHT
     ),
-    split=_held_out_then_all(10, 26, 31),
+    split=_held_out_then_all(9, 26, 31),
     training=_LONG.but(
         augmentation=(
             Augment(kind="rotate", probability=0.6, range=(-25, 25), axes=(0,)),
@@ -87,7 +87,7 @@ HEART = Recipe(
         strides=[IN_PLANE, IN_PLANE, IN_PLANE, HALVE, HALVE],
         **LIGHT,
     ),
-    split=_held_out_then_all(89, 90, 91, 93, 94, 96, 97, 98, 99, 100),
+    split=_held_out_then_all(16, 18, 26, 28, 41, 44, 63, 71, 83, 98),
     training=_LONG.but(
         batch_size=6,
         foreground_share=0.67,
