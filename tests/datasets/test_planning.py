@@ -40,3 +40,10 @@ def test_thick_stacks_train_for_any_pose_if_they_may_lie_any_way(degrees, origin
     assert training.mirror_axes == ((0, 1, 2) if any_pose else ())
     assert (training.augmentation[0].range == (-90, 90)) == any_pose
     assert "bias" in {step.kind for step in training.augmentation}
+
+
+def test_only_stacks_through_the_ventricles_get_the_cardiac_table(tmp_path):
+    folders.write_acdc(tmp_path / "hearts")
+    folders.write_plain(tmp_path / "others", spacing=(1.5, 1.5, 10), values=(1, 2, 3))
+    tables = {name: plan_for(tmp_path / name, "any", "lhunet", "", "cpu")[0].tables for name in ("hearts", "others")}
+    assert tables == {"hearts": ("CardiacFunctiond",), "others": ()}

@@ -20,6 +20,7 @@ from shared_networks.scans.labels.structures import some
 
 MOST_STRUCTURES = 255
 FEWEST_TO_SHOW_ONE_PART = 20  # patients
+_HEART = {"left ventricle", "myocardium", "right ventricle"}
 
 
 def plan(
@@ -80,6 +81,8 @@ def plan(
     one_part = patients >= FEWEST_TO_SHOW_ONE_PART and max(fact.stray_share for fact in facts) <= FLAGGED_STRAYS
     if one_part:
         reasons.append("Clean-up: each structure keeps its largest part, since every label has it in one piece.")
+    if is_heart := task.slices_first and {name.casefold() for name in task.label_names.values()} >= _HEART:
+        reasons.append("Table: these are stacks through the ventricles, so `leanseg segment` also writes cardiac.csv.")
     title = f" Dataset: {dataset.name}." if dataset.name else ""
     recipe = Recipe(
         name=name,
@@ -90,6 +93,7 @@ def plan(
         split=split,
         training=training,
         inference=Inference(largest_component=one_part),
+        tables=("CardiacFunctiond",) if is_heart else (),
         credits=Credits(
             dataset=dataset.name or "An unnamed dataset", source=dataset.source or "", terms=dataset.terms or ""
         ),
