@@ -7,6 +7,15 @@ from tools.recipes.networks import HALVE, LIGHT, network
 from tools.recipes.papers import LHUNET_PAPER
 
 _FAST = fast_training(batch_size=2, thick_slices=False, mirror_axes=())
+_PLANNED = _FAST.but(augmentation=(*_FAST.augmentation, *for_other_scanners("CT", (0, 1, 2))))
+# Runs that carry on from the planned one. Stronger shifts of each organ's brightness stand in for scans without contrast.
+_LONGER = _PLANNED.but(
+    optimiser=_PLANNED.optimiser.but(learning_rate=0.006),
+    augmentation=tuple(
+        step.but(range=(0, 1.3)) if step.kind == "enhancement" else step for step in _PLANNED.augmentation
+    ),
+    average_share=0.1,
+)
 
 ABDOMEN = Recipe(
     name="lhunet_abdomen",
@@ -30,7 +39,8 @@ ABDOMEN = Recipe(
     network=network(
         "LHUNet", 1, 9, (40, 48, 48), widths=[12, 16, 32, 48, 64], strides=[*[HALVE] * 3, [1, 1, 1]], **LIGHT
     ),
-    training=_FAST.but(augmentation=(*_FAST.augmentation, *for_other_scanners("CT", (0, 1, 2)))),
+    training=_PLANNED,
+    overlays={"longer_cpu.json": _LONGER},
     inference=Inference(largest_component=True),
     credits=Credits(
         dataset="Multi-Atlas Labeling Beyond the Cranial Vault (BTCV), 14 scans at about 1.5 mm in plane",
