@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import shlex
 import signal
 import subprocess
 import time
@@ -160,12 +161,15 @@ def test_weights_are_replaced_only_on_request_and_folds_do_not_leak(data, tmp_pa
     assert facts(bundle)["fold"] == 1 and first in [path.read_bytes() for path in bundle.glob("runs/*.pt")]
 
 
-def test_the_cards_commands_give_weights_that_took_two_runs(data, tmp_path):
+def test_the_cards_commands_give_weights_that_took_several_runs(data, tmp_path):
     bundle, again = bundle_at(tmp_path / "b"), bundle_at(tmp_path / "again")
     leanseg("train", bundle, data, "--steps", 2)
     leanseg("train", bundle, data, "--steps", 3, "--seed", 1234567, "--initial_weights", bundle, "--overwrite", True)
+    everyone = ("--split#by", "number", "--split#folds", "[{}]")
+    leanseg("train", bundle, data, "--steps", 2, *everyone, "--initial_weights", bundle, "--overwrite", True)
+    assert facts(bundle)["cases"] == {"train": 6, "validation": 0}
     lines = (bundle / "docs/README.md").read_text(encoding="utf-8").splitlines()
-    for command in (line.split()[1:] for line in lines if line.startswith("leanseg train")):
+    for command in (shlex.split(line)[1:] for line in lines if line.startswith("leanseg train")):
         leanseg(*({"BUNDLE": again, "DATA": data}.get(word, word) for word in command))
     assert_same_weights(bundle / "models/model.pt", again / "models/model.pt")
 

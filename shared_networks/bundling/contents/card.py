@@ -7,12 +7,13 @@ from typing import Any
 from shared_networks.bundling.workflow import read_config, search_of
 from shared_networks.files import write_text
 from shared_networks.inference.weights_paths import MODEL
-from shared_networks.recipe import Network, Recipe, Search, Task
+from shared_networks.recipe import Fold, Network, Recipe, Search, Task
 from shared_networks.training.run_folder import facts_of_weights
 
 CARD = Path("docs/README.md")
 OVERLAY = Path("docs/overlay.png")
 _DIRECTIONS = {"R": "right", "L": "left", "A": "front", "P": "back", "S": "head", "I": "feet"}
+_NOBODY_HELD_OUT = [Fold().model_dump(mode="json")]
 _TABLE = re.compile(r"(?m)^\| \| \|\n(?:\|.*\n)+")
 _WEIGHTS = re.compile(r"(?ms)^## Weights\n.*?(?=^## )")
 
@@ -152,6 +153,7 @@ def _command(run: dict[str, Any], root: Path, is_one_of_several: bool) -> str:
     words = ["leanseg train BUNDLE DATA"]
     words += [f"--overlay {configs[0]}"] if configs and "train.json" not in configs else []
     words += [f"--{name} {value}".removesuffix(".0") for name, value in options.items()]
+    words += ["'--split#by' number '--split#folds' '[{}]'"] * (run.get("split", {}).get("folds") == _NOBODY_HELD_OUT)
     words += ["--initial_weights BUNDLE"] * bool(run.get("earlier"))
     words += ["--overwrite True"] * (is_one_of_several or bool(run.get("earlier")))  # the next starts from this one
     words += ["# with further options that changed the recipe"] * (not configs or not _has_parts(root, run))
