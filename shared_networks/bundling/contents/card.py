@@ -1,6 +1,8 @@
 """The model card. Its section on weights quotes `models/training.json`, and is rewritten when the weights change."""
 
+import json
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,6 @@ from shared_networks.training.run_folder import facts_of_weights
 CARD = Path("docs/README.md")
 OVERLAY = Path("docs/overlay.png")
 _DIRECTIONS = {"R": "right", "L": "left", "A": "front", "P": "back", "S": "head", "I": "feet"}
-_NOBODY_HELD_OUT = [Fold().model_dump(mode="json")]
 _TABLE = re.compile(r"(?m)^\| \| \|\n(?:\|.*\n)+")
 _WEIGHTS = re.compile(r"(?ms)^## Weights\n.*?(?=^## )")
 
@@ -153,11 +154,20 @@ def _command(run: dict[str, Any], root: Path, is_one_of_several: bool) -> str:
     words = ["leanseg train BUNDLE DATA"]
     words += [f"--overlay {configs[0]}"] if configs and "train.json" not in configs else []
     words += [f"--{name} {value}".removesuffix(".0") for name, value in options.items()]
-    words += ["'--split#by' number '--split#folds' '[{}]'"] * (run.get("split", {}).get("folds") == _NOBODY_HELD_OUT)
+    words += _split_options(run, root)
     words += ["--initial_weights BUNDLE"] * bool(run.get("earlier"))
     words += ["--overwrite True"] * (is_one_of_several or bool(run.get("earlier")))  # the next starts from this one
     words += ["# with further options that changed the recipe"] * (not configs or not _has_parts(root, run))
     return " ".join(words)
+
+
+def _split_options(run: dict[str, Any], root: Path) -> list[str]:
+    """For a run that listed its own folds, in a bundle that shuffles."""
+    used, train = run.get("split", {}), root / "configs/train.json"
+    if not (used.get("folds") and train.exists() and read_config(train).get("split", {}).get("by") == "shuffle"):
+        return []
+    folds = [Fold(**fold).model_dump(exclude_defaults=True) for fold in used["folds"]]
+    return list(map(shlex.quote, ["--split#by", used["by"], "--split#folds", json.dumps(folds)]))
 
 
 def _has_parts(root: Path, run: dict[str, Any]) -> bool:

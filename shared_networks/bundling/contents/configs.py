@@ -60,7 +60,7 @@ def configs_of(recipe: Recipe) -> dict[str, Config]:
         configs["fast.json"] = _fast(recipe)
         if recipe.network.target == "shared_networks.LHUNet":
             configs["fast_cpu.json"] = _fast(recipe, batch_size=2, early_patches=growing_patches(recipe.network))
-    return configs | {name: _overlay(training) for name, training in recipe.overlays.items()}
+    return configs | {name: _overlay(recipe, training) for name, training in recipe.overlays.items()}
 
 
 def readable(config: Any) -> str:
@@ -278,9 +278,10 @@ def _fast(recipe: Recipe, **changes: Any) -> Config:
         head_weights=recipe.training.loss.head_weights,
         any_pose=recipe.task.slices_first,
     )
-    return _overlay(training.but(keep="best_dice", **changes))
+    return _overlay(recipe, training.but(keep="best_dice", **changes))
 
 
-def _overlay(training: Training) -> Config:
-    """Laid over train.json: the paper's network, data and split, with another recipe."""
-    return {"epochs": None, "split#spare_validation": True, "training": training.to_config()}
+def _overlay(recipe: Recipe, training: Training) -> Config:
+    """Laid over train.json: the same network, data and split, with another recipe."""
+    spare = {} if recipe.split.by == "shuffle" else {"split#spare_validation": True}
+    return {"epochs": None, **spare, "training": training.to_config()}
