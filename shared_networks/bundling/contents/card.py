@@ -119,8 +119,8 @@ def _trained(facts: dict[str, Any], root: Path) -> str:
     scored = next((run for run in reversed(runs) if run["validation"]), facts)
     if (scores := scored["validation"]) and scored is not facts:
         lines.append(
-            "\nThe last run held no case out, so these weights have no score of their own. The table is for the "
-            "weights that it started from."
+            "\nThe last run held no case out, so these weights have no score of their own. The table is for their "
+            f"earlier state, after run {runs.index(scored) + 1}."
         )
     if scores and scored.get("validation_flatters", scored["training"]["keep"] != "last"):
         lines.append(
@@ -151,7 +151,8 @@ def _summary(run: dict[str, Any]) -> str:
 def _command(run: dict[str, Any], root: Path, is_one_of_several: bool) -> str:
     options = run["budget"] | {name: run[name] for name in ("fold", "seed") if run[name]}
     configs = [path.name for path in sorted(root.glob("configs/*.json")) if _sets_recipe(path, run["training"])]
-    words = ["leanseg train BUNDLE DATA"]
+    words = [f"torchrun --nproc_per_node {run['processes']} --no-python"] * (run["processes"] > 1)
+    words += ["leanseg train BUNDLE DATA"]
     words += [f"--overlay {configs[0]}"] if configs and "train.json" not in configs else []
     words += [f"--{name} {value}".removesuffix(".0") for name, value in options.items()]
     words += _split_options(run, root)
