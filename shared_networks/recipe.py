@@ -117,6 +117,8 @@ class Search(Facts):
     crop_size: Size  # in the network's voxels
     # Of the scaled training crops, for a second crop: the least value, the object's median, the 90th percentile nearby.
     levels: tuple[float, float, float] | None = None
+    # A Gaussian's sigma in voxels, for a second crop. The finest detail is what a tilted or coarse scan loses.
+    smoothing: float = Field(default=0, ge=0)
     refused_below: Fraction = 0.4  # the correlation of the scan with the fitted template
     flagged_below: Fraction = 0.65
     crop_bundle: str = ""  # the bundle to name where a scan may already be a crop

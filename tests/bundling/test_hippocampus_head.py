@@ -71,6 +71,12 @@ def test_pose_neck_bias_and_storage_leave_the_volumes_of_a_head_with_skull(share
     assert (segmenter(tmp_path / "head.mgz").mask != expected).sum() < 0.005 * np.count_nonzero(mask)
 
 
+def test_a_tilt_leaves_the_volumes_of_a_coarse_head(shared, segmenter, tmp_path):
+    head = nib.load(shared / "data/heads/with_skull/head_1.75mm.nii.gz")
+    upright, tilted = (heads.volumes_of(segmenter, h, tmp_path)[1] for h in (head, heads.turned(head, (17, -17, 17))))
+    np.testing.assert_allclose(tilted.reshape(2, 2).sum(1), upright.reshape(2, 2).sum(1), rtol=0.03)
+
+
 def test_a_heart_and_a_crop_are_refused(shared, segmenter):
     heart = shared / "data/ACDC/database/training/patient001/patient001_frame01.nii.gz"
     for scan in (heart, SCAN.with_name("icbm152_right_hippocampus.nii.gz")):

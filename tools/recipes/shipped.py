@@ -76,6 +76,7 @@ HIPPOCAMPUS_HEAD = HIPPOCAMPUS.but(
         sites=(Site(name="left", centre_mm=(-25, -23.5, -13)), Site(name="right", centre_mm=(25, -23.5, -13))),
         crop_size=(40, 50, 32),
         levels=(-2.22, -0.59, 1.25),  # the mean over Task04
+        smoothing=0.5,
         crop_bundle=HIPPOCAMPUS.name,
     ),
     tables=("Asymmetryd",),
