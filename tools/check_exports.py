@@ -19,6 +19,7 @@ from torch import nn
 from shared_networks.engines.agreement import Agreement, Precision, check_agreement, seeded_windows
 from shared_networks.engines.export.monai_arguments import MAX_BATCH, monai_export_arguments
 from shared_networks.engines.export.tensorrt_build import build_plan
+from shared_networks.nets.stages import Stage, exported_stages
 from tests.tiny import lively
 from tools.recipes.networks import NETWORKS
 
@@ -29,6 +30,15 @@ def seeded_network(name: str) -> tuple[nn.Module, tuple[int, ...]]:
     """A shipped network with weights under which every branch matters, and the shape of its windows."""
     recipe = NETWORKS[name]
     return lively(recipe), (recipe.arguments["in_channels"], *recipe.patch_size)
+
+
+def exported(bundles: list[str]) -> Iterator[tuple[str, nn.Module, tuple[int, ...]]]:
+    """Each bundle's network, and then its stages."""
+    for name in bundles:
+        network, window_shape = seeded_network(name)
+        yield name, network, window_shape
+        for stage in exported_stages(network):
+            yield f"{name}, stage {stage.output.name}", stage, stage.window_shape
 
 
 def tensorrt_rtx() -> ModuleType:
@@ -98,9 +108,8 @@ def main() -> None:
         parser.error(f"there is no bundle {', '.join(unknown)}")
     sys.modules["tensorrt"] = tensorrt_rtx()
     failed = False
-    for name in options.bundles:
-        network, window_shape = seeded_network(name)
-        for label, graph, precision in graphs(network, window_shape, options.monai):
+    for name, network, window_shape in exported(options.bundles):
+        for label, graph, precision in graphs(network, window_shape, options.monai and not isinstance(network, Stage)):
             agreement, found = (
                 under_onnxruntime(graph, network, seeded_windows(window_shape), precision),
                 obstacles(graph),

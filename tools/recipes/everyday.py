@@ -8,7 +8,7 @@ from tools.recipes.papers import LHUNET_PAPER
 
 _FAST = fast_training(batch_size=2, thick_slices=False, mirror_axes=())
 _PLANNED = _FAST.but(augmentation=(*_FAST.augmentation, *for_other_scanners("CT", (0, 1, 2))))
-# Runs that carry on from the planned one. Stronger shifts of each organ's brightness stand in for scans without contrast.
+# For runs that carry on from the planned one. Organs' brightness shifts further, as in scans without contrast.
 _LONGER = _PLANNED.but(
     optimiser=_PLANNED.optimiser.but(learning_rate=0.006),
     augmentation=tuple(

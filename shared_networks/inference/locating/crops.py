@@ -85,7 +85,8 @@ def segment_site(
         image = torch.from_numpy(np.stack([part.voxels for part in parts]))
         scale_channels(image, task.intensity, (image.abs() > 1e-3 * image.abs().max()).any(0))
         if last:
-            image = torch.from_numpy(ndimage.gaussian_filter(image.numpy(), search.smoothing, mode="nearest", axes=(1, 2, 3)))
+            smooth = ndimage.gaussian_filter(image.numpy(), search.smoothing, mode="nearest", axes=(1, 2, 3))
+            image = torch.from_numpy(smooth)
         if last and search.levels:
             _set_levels(image[0].numpy(), last.found_at(points_of(size, affine)), search.levels)
         return Crop.of(predict(image), affine)
