@@ -5,14 +5,15 @@ import pytest
 from shared_networks.evaluation import metrics
 from tests.commands import leanseg, rows, voxels
 
-# Ours, and TotalSegmentator's, which made the reference. Gallbladder, left kidney and pancreas are poor on this scan.
-LARGE_ORGANS = {"spleen": (1, 1), "right kidney": (2, 2), "liver": (6, 5), "stomach": (7, 6), "aorta": (8, 52)}
+# Our values, and TotalSegmentator's, which made the reference. The pancreas is missed on this scan.
+ORGANS = {"spleen": (1, 1), "right kidney": (2, 2), "left kidney": (3, 3), "gallbladder": (4, 4)}
+ORGANS |= {"liver": (6, 5), "stomach": (7, 6), "aorta": (8, 52)}
 
 
-def test_the_large_organs_agree_with_another_models(shared, tmp_path):
+def test_seven_organs_agree_with_another_models(shared, tmp_path):
     leanseg("segment", "lhunet_abdomen", shared / "data/abdomen/ct.nii.gz", tmp_path, "--device", "cpu")
     mask, reference = voxels(tmp_path / "ct_seg.nii.gz"), voxels(shared / "data/abdomen/ct_model_labels.nii.gz")
-    for name, (ours, theirs) in LARGE_ORGANS.items():
+    for name, (ours, theirs) in ORGANS.items():
         assert metrics.dice(mask == ours, reference == theirs) > 0.85, name
 
 
@@ -20,4 +21,4 @@ def test_organs_out_of_view_raise_no_flag(shared, tmp_path):
     leanseg("segment", "lhunet_abdomen", shared / "data/dicom/ct_abdomen_jpeg2000", tmp_path, "--device", "cpu")
     table = {row["label"]: row for row in rows(tmp_path / "volumes.csv")}
     assert float(table["liver"]["volume_ml"]) == pytest.approx(699, rel=0.1)  # in TotalSegmentator's mask
-    assert float(table["left kidney"]["volume_ml"]) == 0 and "kidney" not in table["liver"]["flags"]
+    assert float(table["left kidney"]["volume_ml"]) == 0 and not table["liver"]["flags"]

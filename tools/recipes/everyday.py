@@ -48,9 +48,10 @@ ABDOMEN = Recipe(
         terms="for research only, as the challenge requires",
         references=(LHUNET_PAPER,),
         limits=(
-            "It knows just 14 scans of one centre, all with contrast: 11 trained it, and 3 gave the scores above.",
-            "The pancreas and the gallbladder are unreliable. On one CT of another centre, against another model's "
-            "labels, the pancreas was missed (Dice 2) and so was half of a kidney (63).",
+            "Just 14 scans of one centre trained it, all with contrast.",
+            "The pancreas is unreliable. On one CT of another centre, against another model's labels, it was missed "
+            "(Dice 1), while the other organs scored 90 to 98. That CT, in the picture, is a test file of "
+            "TotalSegmentator (Apache License 2.0).",
             "An organ that is out of view or was removed raises no flag. Nor, then, does one that was missed.",
         ),
     ),
