@@ -49,9 +49,9 @@ ABDOMEN = Recipe(
         references=(LHUNET_PAPER,),
         limits=(
             "Just 14 scans of one centre trained it, all with contrast.",
-            "The pancreas is unreliable. On one CT of another centre, against another model's labels, it was missed "
-            "(Dice 1), while the other organs scored 90 to 98. That CT, in the picture, is a test file of "
-            "TotalSegmentator (Apache License 2.0).",
+            "The pancreas and the gallbladder are unreliable. On one CT of another centre, against another model's "
+            "labels, the pancreas was missed (Dice 1), while the other organs scored 90 to 98. That CT, in the "
+            "picture, is a test file of TotalSegmentator (Apache License 2.0).",
             "An organ that is out of view or was removed raises no flag. Nor, then, does one that was missed.",
         ),
     ),
