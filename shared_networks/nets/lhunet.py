@@ -9,17 +9,19 @@ from torch import Tensor, nn
 from shared_networks.errors import InputError
 from shared_networks.nets.arguments import Sizes, check_choice, check_heads, check_window, grids_of, whole_numbers
 from shared_networks.nets.attention import HEAD_LAYOUTS
-from shared_networks.nets.blocks import Join, ResBlock
+from shared_networks.nets.blocks import Join, Kernel, ResBlock, half_of
 from shared_networks.nets.hybrid import HybridBlock, SelfAttention
 from shared_networks.ops.small_grids import keep_small_grids_exact
 
 
 class DecoderLevel(nn.Module):
-    def __init__(self, in_width: int, width: int, kernel: int, stride: list[int], hybrid: nn.Module) -> None:
+    def __init__(
+        self, in_width: int, width: int, up: Kernel, join: Kernel, stride: list[int], hybrid: nn.Module
+    ) -> None:
         super().__init__()
         z, y, x = stride
-        self.up = nn.ConvTranspose3d(in_width, width, kernel, (z, y, x), kernel // 2, (z - 1, y - 1, x - 1), bias=False)
-        self.join = Join(width)
+        self.up = nn.ConvTranspose3d(in_width, width, up, (z, y, x), half_of(up), (z - 1, y - 1, x - 1), bias=False)
+        self.join = Join(width, join)
         self.hybrid = hybrid
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
@@ -44,6 +46,7 @@ class LHUNet(nn.Module):
         dropout: the share of channels that a hybrid block drops.
         lka_form: "paper", or "squared" as the authors trained it on Synapse.
         head_layout: "authors" scrambles the spatial heads across voxels, as their weights need; "aligned" does not.
+        in_plane_levels: how many of the finest levels convolve each slice by itself, as suits thick slices.
 
     Where a list is asked for, one number stands for all its entries.
     """
@@ -63,6 +66,7 @@ class LHUNet(nn.Module):
         dropout: float = 0.1,
         lka_form: str = "paper",
         head_layout: str = "authors",
+        in_plane_levels: int = 0,
     ) -> None:
         super().__init__()
         depth = len(widths) - 1
@@ -84,6 +88,15 @@ class LHUNet(nn.Module):
         kernels = whole_numbers("up_kernels", up_kernels, depth)
         if any(kernel % 2 == 0 for kernel in kernels + whole_numbers("out_kernel", out_kernel, 1)):
             raise InputError(f"up_kernels is {up_kernels} and out_kernel is {out_kernel}, but kernels must be odd.")
+        most = next((level for level, step in enumerate(steps) if step[0] > 1), depth)
+        if in_plane_levels not in range(most + 1):
+            raise InputError(
+                f"in_plane_levels is {in_plane_levels!r}, but must be a whole number from 0 to {most}: "
+                "those levels' strides must keep every slice."
+            )
+
+        def kernel(level: int, side: int = 3) -> Kernel:
+            return 1 if level < in_plane_levels else side, side, side
 
         def hybrid(level: int, letter: int) -> HybridBlock:
             check_heads(head_counts[letter], widths[level])
@@ -99,14 +112,15 @@ class LHUNet(nn.Module):
         self.decoder = nn.ModuleList()  # deepest first
         for above, step in enumerate(steps):
             width, letter = widths[above + 1], above + len(attention) - depth
-            down = nn.Sequential(ResBlock(widths[above], width), nn.MaxPool3d(tuple(step)))
+            down = nn.Sequential(ResBlock(widths[above], width, kernel(above)), nn.MaxPool3d(tuple(step)))
             if letter >= 0:
                 down.extend([hybrid(above + 1, letter), ResBlock(width, width)])
             self.encoder.append(down)
             last = hybrid(above, letter) if letter >= 0 else nn.Identity()
-            self.decoder.insert(0, DecoderLevel(width, widths[above], kernels[above], step, last))
-        self.image_skip = ResBlock(in_channels, widths[0], out_kernel)
-        self.out = Join(widths[0], out_kernel)
+            up = kernel(above, kernels[above])
+            self.decoder.insert(0, DecoderLevel(width, widths[above], up, kernel(above), step, last))
+        self.image_skip = ResBlock(in_channels, widths[0], kernel(0, out_kernel))
+        self.out = Join(widths[0], kernel(0, out_kernel))
         self.classifier = nn.Conv3d(widths[0], out_channels, 1)
         keep_small_grids_exact(self)
 

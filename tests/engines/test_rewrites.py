@@ -23,6 +23,7 @@ VARIANTS = [
     *((kind, ODD | {"head_layout": "aligned"}) for kind in TINY),
     ("lhunet", {"widths": [6, 12, 16, 16], "up_kernels": [7, 5, 5], "out_kernel": 5, "lka_form": "squared"}),
     ("lhunet", {"strides": [1, [1, 3, 2], 2], "attention": "CSS"}),
+    ("lhunet", {"strides": [[1, 2, 2], [1, 2, 2], 2], "in_plane_levels": 2}),
     ("unetrpp", {"epa_form": "separate", "res_blocks": 2}),
     ("unetrpp", {"epa_form": "summed", "patch_embedding": [2, 3, 4]}),
     ("fvfa", {"encoder_heads": 4}),

@@ -54,7 +54,8 @@ def test_convolutions_of_any_shape(kernel_device, seed):
         nn.MaxPool3d((1, 2, 2)),
         nn.AvgPool3d(2),
         ResBlock(6, 6),
-        ResBlock(6, 3, 5, norm=nn.InstanceNorm3d),
+        ResBlock(6, 3, (5, 5, 5), norm=nn.InstanceNorm3d),
+        ResBlock(6, 3, (1, 3, 3)),
     ],
     ids=lambda layer: type(layer).__name__,
 )

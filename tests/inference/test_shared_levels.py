@@ -25,6 +25,7 @@ from tools.recipes.shipped import RECIPES
 PATCH = (8, 32, 32)
 WIDE = {"patch_size": PATCH, "widths": [2, 4, 4, 4, 8], "strides": [[1, 2, 2], 2, 2, 2], "attention": "C"}
 PAPERS = WIDE | {"attention": "SC", "up_kernels": [7, 5, 5, 5], "out_kernel": 5}  # a hybrid block is among the shared
+SLICED = WIDE | {"strides": [[1, 2, 2]] * 3 + [2], "in_plane_levels": 3}  # its tiles have no halo along z
 TASK = tiny_recipe().task
 
 
@@ -88,6 +89,7 @@ def assert_same(found, expected):
     ("changes", "shape", "engine"),
     [
         (WIDE, (40, 48, 40), "plain"),
+        (SLICED, (20, 48, 40), "plain"),
         (WIDE, (8, 104, 56), "torch"),
         (WIDE | {"widths": [4, 4, 4, 4, 8], "in_channels": 1}, (12, 56, 96), "plain"),  # logits, not features
         (PAPERS, (8, 72, 96), "openvino"),

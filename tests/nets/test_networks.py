@@ -105,6 +105,7 @@ def test_only_the_aligned_layout_answers_the_voxel_that_asked(scrambled):
         ("lhunet", {"heads": 3}, "3 heads cannot share"),
         ("lhunet", {"heads": [2, 2, 2]}, "list of 2"),
         ("lhunet", {"up_kernels": 2}, "must be odd"),
+        ("lhunet", {"in_plane_levels": 2}, "from 0 to 1"),
         ("lhunet", {"lka_form": "other"}, "'paper', 'squared'"),
         ("vfa", {"patch_size": (8, 24)}, "list of 3"),
         ("vfa", {"patch_size": (6, 24, 16)}, r"multiple of \[4, 8, 8\]"),
