@@ -16,6 +16,13 @@ def test_more_classes_get_a_wider_network_on_a_smaller_patch(classes, widths):
     assert np.prod(wide.patch_size) * widths[0] <= 1.6 * np.prod(narrow.patch_size) * 4
 
 
+def test_thick_slices_are_convolved_in_plane_until_the_voxels_are_about_as_wide():
+    def levels(thickness):
+        return plan_network("lhunet", "cpu", (10, 263, 230), (thickness, 1.5, 1.5), 1, 4).arguments["in_plane_levels"]
+
+    assert [levels(thickness) for thickness in (1.5, 2.5, 3, 5, 10)] == [0, 0, 1, 2, 3]
+
+
 def test_spacing_is_coarsened_only_for_large_scans_and_as_far_as_the_smallest_structure_allows():
     ct = ((134, 512, 512), (3, 0.76, 0.76))
     assert affordable_spacing("cpu", *ct, smallest_ml=1000).tolist() == pytest.approx([3, 2.8, 2.8], abs=0.06)

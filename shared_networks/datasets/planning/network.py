@@ -15,12 +15,15 @@ NETWORKS, TARGETS = tuple(_TARGETS), tuple(dict.fromkeys(_TARGETS.values()))
 # Between these, a patch holds a tenth of a scan: on a CPU, many small steps learn more than a few large ones.
 PATCH_VOXELS = {"cpu": (33_000, 260_000), "gpu": (600_000, 1_100_000)}
 _LHUNET_WIDTHS = {"cpu": (4, 8, 32, 48, 64, 64), "gpu": (16, 32, 48, 64, 96, 128)}
+_STACK_WIDTHS = _LHUNET_WIDTHS | {"cpu": (8, 16, 32, 48, 48, 64)}  # in-plane kernels pay for wider fine levels
 _UNETRPP_WIDTHS = {"cpu": (16, 32, 64), "gpu": (32, 64, 128, 256)}
 _DYNUNET_WIDTHS = {"cpu": (8, 16, 32, 64, 128, 128), "gpu": (32, 64, 128, 256, 320, 320)}
 _SEGRESNET_WIDTH = {"cpu": 8, "gpu": 32}
 _WIDEST_START = 16  # channels at the two finest levels, where a CPU spends most of its time
 _VOXELS_ACROSS = 10  # the smallest structure, at least
-_SMALLEST_SIDE = 4  # of the deepest grid
+_HALVED_FROM = (8, 8, 8)  # a shorter side of a grid is not halved again
+_STACK_HALVED_FROM = (8, 5, 5)  # a stack keeps its slices, so its deepest grid is still large enough
+_IN_PLANE_FROM = 1.5  # times as thick as a level's voxels are wide
 
 
 def plan_network(
@@ -34,8 +37,11 @@ def plan_network(
     most = most * usual[0] // finest if kind == "lhunet" else most  # so that a step costs about the same
     sides = _sides(shape, spacing_mm, np.clip(math.prod(shape) / 10, min(least, most), most))
     if kind == "lhunet":
-        strides = _strides(sides, spacing_mm, len(_LHUNET_WIDTHS[hardware]) - 1)
-        unit = np.prod(strides, 0)
+        is_stack = spacing_mm[0] >= THICK * max(spacing_mm[1:])
+        strides = _strides(sides, spacing_mm, len(usual) - 1, _STACK_HALVED_FROM if is_stack else _HALVED_FROM)
+        unit, in_plane = np.prod(strides, 0), _in_plane_levels(strides, spacing_mm) if is_stack else 0
+        usual = _STACK_WIDTHS[hardware] if in_plane else usual
+        finest = max(finest, usual[0])
         arguments = {
             "widths": [finest, max(usual[1], min(2 * finest, _WIDEST_START)), *usual[2 : len(strides) + 1]],
             "strides": strides,
@@ -44,9 +50,10 @@ def plan_network(
             "heads": 4,
             "up_kernels": 3,
             "out_kernel": 3,
+            "in_plane_levels": in_plane,
         }
     elif kind == "dynunet":
-        strides = _strides(sides, spacing_mm, len(_DYNUNET_WIDTHS[hardware]) - 1)
+        strides = _strides(sides, spacing_mm, len(_DYNUNET_WIDTHS[hardware]) - 1, _HALVED_FROM)
         unit, levels = np.prod(strides, 0), len(strides) + 1
         arguments = {
             "kernel_size": [3] * levels,
@@ -101,11 +108,19 @@ def _sides(shape: Sequence[float], spacing_mm: Sequence[float], voxels: float) -
     return sides
 
 
-def _strides(sides: np.ndarray, spacing_mm: Sequence[float], most: int) -> list[list[int]]:
+def _in_plane_levels(strides: Sequence[Sequence[int]], spacing_mm: Sequence[float]) -> int:
+    """How many of the finest levels keep every slice, and have slices too far apart to share their detail."""
+    levels, spacing = 0, np.array(spacing_mm, float)
+    while levels < len(strides) and strides[levels][0] == 1 and spacing[0] >= _IN_PLANE_FROM * spacing[1:].max():
+        levels, spacing = levels + 1, spacing * strides[levels]
+    return levels
+
+
+def _strides(sides: np.ndarray, spacing_mm: Sequence[float], most: int, shortest: Sequence[int]) -> list[list[int]]:
     """Halve the axes that are still fine and long enough. A last level keeps its size, if the patch is small."""
     strides: list[list[int]] = []
     spacing = np.array(spacing_mm, float)
-    while len(strides) < most and (long := sides >= 2 * _SMALLEST_SIDE).any():
+    while len(strides) < most and (long := sides >= shortest).any():
         step = np.where(long & (spacing < 2 * spacing[long].min()), 2, 1)
         strides.append(step.tolist())
         sides, spacing = sides / step, spacing * step
