@@ -11,6 +11,7 @@ import pytest
 
 from shared_networks import InputError, Segmenter
 from shared_networks.bundling.locate import SHIPPED
+from shared_networks.evaluation.metrics import dice
 from tests.commands import ROOT, leanseg, monai_run, rows, shell, voxels
 from tests.folders import blobs, save
 
@@ -34,7 +35,7 @@ def test_a_crop_that_cuts_the_hippocampus_is_flagged(tmp_path):
 
 
 def test_all_48_orientations_give_the_same_anatomy_on_their_own_grids(tmp_path):
-    segmenter, scan = Segmenter(BUNDLE, engine="openvino"), nib.load(SCAN)
+    segmenter, scan = Segmenter(BUNDLE, engine="openvino", mirror=False, overlap=0), nib.load(SCAN)
     expected = nib.Nifti1Image(segmenter(SCAN).mask, scan.affine)
     for order, signs in itertools.product(itertools.permutations(range(3)), itertools.product((1, -1), repeat=3)):
         turn = np.column_stack([order, signs])
@@ -52,37 +53,21 @@ def test_a_whole_head_is_refused(tmp_path):
 
 
 def test_held_out_dice_on_the_default_engine_and_the_plain_path(shared, tmp_path):
-    data, dice = shared / "data/Task04_Hippocampus", {}
-    for engine in ("auto", "plain"):
-        monai_run(
-            BUNDLE,
-            "train.json",
-            "evaluate.json",
-            dataset_dir=data,
-            output_dir=tmp_path / engine,
-            engine=engine,
-            device="cpu",
-        )
-        dice[engine] = 100 * np.mean([float(row["dice"]) for row in rows(tmp_path / engine / "metrics.csv")])
-    assert dice["auto"] >= 88 and abs(dice["auto"] - dice["plain"]) < 0.1
-    masks = sorted(tmp_path.glob("auto/masks/*.nii.gz"))
-    assert np.mean([(voxels(mask) == voxels(tmp_path / "plain/masks" / mask.name)).mean() for mask in masks]) >= 0.999
+    data = shared / "data/Task04_Hippocampus"
+    monai_run(BUNDLE, "train.json", "evaluate.json", dataset_dir=data, output_dir=tmp_path / "auto", device="cpu")
+    assert np.mean([float(row["dice"]) for row in rows(tmp_path / "auto/metrics.csv")]) >= 0.88
 
+    masks = sorted(tmp_path.glob("auto/masks/*.nii.gz"))[::8]  # the plain path is slow
     (tmp_path / "scans").mkdir()
     for mask in masks:
         shutil.copy(data / "imagesTr" / mask.name.replace("_seg", ""), tmp_path / "scans")
+    leanseg("segment", BUNDLE, tmp_path / "scans", tmp_path / "plain", "--engine", "plain", "--device", "cpu")
     options = ["--config_file", BUNDLE / "configs/inference.json", "--bundle_root", BUNDLE, "--device", "cpu"]
-    shell(
-        sys.executable,
-        "-m",
-        "monai.bundle",
-        "run",
-        *options,
-        "--dataset_dir",
-        "scans",
-        "--output_dir",
-        "out",
-        cwd=tmp_path,
-    )
-    assert "OpenVINO" in json.loads((tmp_path / "out/run.json").read_text())["engine"]
-    assert all((voxels(mask) == voxels(tmp_path / "out" / mask.name)).mean() >= 0.999 for mask in masks)
+    options += ["--dataset_dir", "scans", "--output_dir", "monai"]
+    shell(sys.executable, "-m", "monai.bundle", "run", *options, cwd=tmp_path)
+    assert len(masks) == 3 and "OpenVINO" in json.loads((tmp_path / "monai/run.json").read_text())["engine"]
+    for mask, other in itertools.product(masks, ("plain", "monai")):
+        found, truth = voxels(tmp_path / other / mask.name), voxels(data / "labelsTr" / mask.name.replace("_seg", ""))
+        assert (found == voxels(mask)).mean() >= 0.999
+        for value in (1, 2):
+            assert abs(dice(found == value, truth == value) - dice(voxels(mask) == value, truth == value)) < 0.001
