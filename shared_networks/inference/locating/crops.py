@@ -87,8 +87,8 @@ def segment_site(
         if last:
             smooth = ndimage.gaussian_filter(image.numpy(), search.smoothing, mode="nearest", axes=(1, 2, 3))
             image = torch.from_numpy(smooth)
-        if last and search.levels:
-            _set_levels(image[0].numpy(), last.found_at(points_of(size, affine)), search.levels)
+            if search.levels:
+                _set_levels(image[0].numpy(), last.found_at(points_of(size, affine)), search.levels)
         return Crop.of(predict(image), affine)
 
     first = look(size)
