@@ -9,23 +9,10 @@ import sys
 from pathlib import Path
 
 from shared_networks.bundling.write import write_bundle
-from shared_networks.datasets.layouts import published
 from shared_networks.datasets.planning.training import fast_training
-from shared_networks.recipe import (
-    Augment,
-    Axes,
-    Credits,
-    Fold,
-    Inference,
-    Profile,
-    Recipe,
-    Split,
-    Structure,
-    Task,
-)
-from tools.recipes import everyday
+from shared_networks.recipe import Augment, Axes, Fold, Split
+from tools.recipes import abdomen, heart
 from tools.recipes.networks import HALVE, IN_PLANE, LIGHT, network
-from tools.recipes.papers import LHUNET_PAPER
 
 _FAST = fast_training(batch_size=2, thick_slices=True, mirror_axes=())
 _LONG = _FAST.but(optimiser=_FAST.optimiser.but(learning_rate=0.006, weight_decay=0.1), average_share=0.1)
@@ -37,8 +24,8 @@ def _held_out_then_all(*numbers: int) -> Split:
     return Split(by="number", folds=(Fold(validation=numbers), Fold()))
 
 
-ABDOMEN = everyday.ABDOMEN.but(
-    task=everyday.ABDOMEN.task.but(spacing_mm=(3, 1.6, 1.6)),
+ABDOMEN = abdomen.ABDOMEN.but(
+    task=abdomen.ABDOMEN.task.but(spacing_mm=(3, 1.6, 1.6)),
     network=network(
         "LHUNet", 1, 9, (48, 128, 128), widths=[16, 16, 32, 48, 48, 56], strides=[IN_PLANE, *[HALVE] * 4], **LIGHT
     ),
@@ -62,22 +49,8 @@ ABDOMEN = everyday.ABDOMEN.but(
     ),
 )
 
-HEART = Recipe(
-    name="lhunet_heart",
-    description="LHU-Net for segmenting the ventricles and the myocardium in a short-axis cine MRI, in any pose.",
-    task=Task(
-        modality="MR",
-        channels=("image",),
-        structures=tuple(Structure(value=value, name=name) for value, name in published.ACDC.label_names.items()),
-        slices_first=True,
-        spacing_mm=(10, 1.4, 1.4),
-        resample="in_plane",
-    ),
-    profile=Profile(
-        spacing_mm=((5, 0.7, 0.7), (12, 1.92, 1.92)),
-        extent_mm=((50, 223, 223), (150, 480, 480)),
-        volumes_ml=((10.3, 294.3), (32.6, 298.3), (19.4, 374.4)),
-    ),
+HEART = heart.HEART.but(
+    task=heart.HEART.task.but(spacing_mm=(10, 1.4, 1.4)),
     network=network(
         "LHUNet",
         1,
@@ -85,6 +58,7 @@ HEART = Recipe(
         (12, 160, 160),
         widths=[8, 16, 32, 48, 48, 56],
         strides=[IN_PLANE, IN_PLANE, IN_PLANE, HALVE, HALVE],
+        in_plane_levels=3,
         **LIGHT,
     ),
     split=_held_out_then_all(16, 18, 26, 28, 41, 44, 63, 71, 83, 98),
@@ -104,18 +78,6 @@ HEART = Recipe(
             Augment(kind="noise", probability=0.2, range=(0, 0.15)),
             Augment(kind="brightness", probability=0.4, range=(0.7, 1.4)),
             Augment(kind="shift", probability=0.3, range=(-0.25, 0.25)),
-        ),
-    ),
-    inference=Inference(largest_component=True),
-    tables=("CardiacFunctiond",),
-    credits=Credits(
-        dataset="ACDC",
-        source=published.ACDC.source or "",
-        terms=published.ACDC.terms or "",
-        references=(LHUNET_PAPER,),
-        limits=(
-            "Short-axis stacks only. The dataset labels only the end-diastolic and end-systolic frames.",
-            "All training scans are from one centre.",
         ),
     ),
 )

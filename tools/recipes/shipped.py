@@ -2,9 +2,10 @@
 
 from shared_networks.datasets.planning.training import fast_training, growing_patches
 from shared_networks.recipe import Augment, Credits, Inference, Profile, Recipe, Search, Site, Split, Structure, Task
-from tools.recipes.everyday import ABDOMEN
+from tools.recipes.abdomen import ABDOMEN
+from tools.recipes.heart import HEART, TRAINED_PROFILE
 from tools.recipes.networks import LIGHT, network
-from tools.recipes.papers import ACDC_PROFILE, LHUNET_PAPER, PAPER_RECIPES
+from tools.recipes.papers import LHUNET_PAPER, PAPER_RECIPES
 
 _FAST = fast_training(batch_size=2, thick_slices=False, mirror_axes=(2,))
 # A long run on so few voxels overfits, so this one has more augmentation, weight decay and averaging.
@@ -117,18 +118,8 @@ ACDC = _PAPERS_ACDC.but(
             "left ventricle's ejection fraction is off by 2.3 points on average, and by 9.9 at worst.",
         )
     ),
-    profile=ACDC_PROFILE.but(volumes_ml=((10.3, 294.3), (32.6, 298.3), (19.4, 374.4))),
+    profile=TRAINED_PROFILE,
     inference=Inference(largest_component=True),
-)
-
-HEART = ACDC.but(
-    name="lhunet_heart",
-    description="LHU-Net for the ventricles, the myocardium and the ejection fraction in a short-axis cine MRI.",
-    weights_from=ACDC.name,
-    paper=None,
-    overlays={},
-    training=fast_training(batch_size=2, thick_slices=True, mirror_axes=(), any_pose=True),
-    split=Split(count=10),
 )
 
 RECIPES: dict[str, Recipe] = {

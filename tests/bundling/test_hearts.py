@@ -30,9 +30,9 @@ def cines(shared, tmp_path_factory):
         affine = np.eye(4)
         affine[:3, :3] = np.diag([-1, -1, 1])[:, order] * signs * cine.header.get_zooms()[:3]
         nib.save(nib.Nifti1Image(cine.get_fdata(dtype=np.float32), affine), folder / "scans" / f"{pose}.nii.gz")
-    leanseg("segment", "lhunet_acdc", folder / "scans", folder / "auto", "--device", "cpu")
+    leanseg("segment", "lhunet_heart", folder / "scans", folder / "auto", "--device", "cpu")
     plain = folder / "scans" / f"{HELD_OUT[0]}.nii.gz"
-    leanseg("segment", "lhunet_acdc", plain, folder / "plain", "--device", "cpu", "--engine", "plain")
+    leanseg("segment", "lhunet_heart", plain, folder / "plain", "--device", "cpu", "--engine", "plain")
     return folder
 
 
@@ -46,6 +46,14 @@ def dice(mask, truth):
 
 def test_dice(shared, cines):
     assert np.mean([dice(voxels(cines / f"auto/{p}_seg.nii.gz"), truth_of(shared, p)) for p in HELD_OUT]) > 0.89
+
+
+def test_the_papers_network_finds_a_heart_upright_and_turned(shared, cines, tmp_path):
+    for name in (HELD_OUT[0], "lying"):
+        leanseg("segment", "lhunet_acdc", cines / f"scans/{name}.nii.gz", tmp_path / name, "--device", "cpu")
+    truth = truth_of(shared, HELD_OUT[0])
+    upright, turned = (dice(voxels(tmp_path / name / f"{name}_seg.nii.gz"), truth) for name in (HELD_OUT[0], "lying"))
+    assert upright > 0.89 and turned > upright - 0.02
 
 
 @pytest.mark.parametrize("pose", POSES)
