@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from shared_networks.inference.windows import Windows
 
 _LEAST_OVERLAP = 2  # how often windows must cover a voxel, on average, to outweigh the tiles' halos
-FEWEST_WINDOWS = 8  # with fewer, as for most cardiac frames, the tiles are about as many as the windows
-LEAST_WORK = 2**20  # voxels in all windows. With fewer, preparing an engine for each stage costs more than it saves.
+FEWEST_WINDOWS = 8  # in all passes. With fewer, as for most frames in the papers' patch, tiles save little.
+LEAST_WORK = 2**20  # voxels in all those windows. With fewer, an engine for each stage costs more than it saves.
 _MOST_HELD_VALUES = 2**28  # several passes are summed over the whole box, where whole windows would stream
 
 
@@ -28,8 +28,9 @@ class Plan:
             first = max(min(body.start - missing // 2, size - side), min(0, (size - side) // 2))
             box.append(slice(first, first + side))
         voxels = math.prod(span.stop - span.start for span in box)
-        pays = len(windows.corners) * math.prod(windows.patch) >= max(_LEAST_OVERLAP * voxels, LEAST_WORK)
-        pays &= len(windows.corners) >= FEWEST_WINDOWS
+        runs = passes * len(windows.corners)
+        pays = runs * math.prod(windows.patch) >= max(_LEAST_OVERLAP * passes * voxels, LEAST_WORK)
+        pays &= runs >= FEWEST_WINDOWS
         fits = passes == 1 or channels * voxels <= _MOST_HELD_VALUES
         return cls(windows, passes, tuple(box) if pays and fits else None)
 
