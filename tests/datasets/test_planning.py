@@ -20,7 +20,8 @@ def test_thick_slices_are_convolved_in_plane_until_the_voxels_are_about_as_wide(
     def levels(thickness):
         return plan_network("lhunet", "cpu", (10, 263, 230), (thickness, 1.5, 1.5), 1, 4).arguments["in_plane_levels"]
 
-    assert [levels(thickness) for thickness in (1.5, 2.5, 3, 5, 10)] == [0, 0, 1, 2, 3]
+    assert [levels(thickness) for thickness in (1.5, 2.5, 3, 6, 10)] == [0, 0, 1, 2, 3]
+    assert levels(5) == 1  # the second level halves the slices, so it must see across them
 
 
 def test_spacing_is_coarsened_only_for_large_scans_and_as_far_as_the_smallest_structure_allows():

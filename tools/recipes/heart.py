@@ -36,8 +36,9 @@ HEART = Recipe(
         limits=(
             *_PAPERS.credits.limits,
             "The slice at the heart's base may be wrongly filled or left empty. On the 10 validation patients, the "
-            "left ventricle's ejection fraction is off by 1.8 points on average, and by 7.2 at worst. Those patients "
-            "also chose the network and the mirroring, so their scores may flatter.",
+            "left ventricle's ejection fraction is off by 1.8 points on average, and by 7.2 at worst. Run as cines, "
+            "they are off by 2.4 and 7.7. Those patients also chose the network and the mirroring, so their scores "
+            "may flatter.",
             "The first run above had the planned patch, of 7 slices.",
         )
     ),
