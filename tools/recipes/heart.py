@@ -1,4 +1,4 @@
-"""`lhunet_heart`: what `leanseg new` plans for ACDC on a CPU, trained for longer on a patch that holds a whole stack."""
+"""`lhunet_heart`: what `leanseg new` plans for ACDC on a CPU, trained on with a patch that holds a whole stack."""
 
 from shared_networks.datasets.planning.training import fast_training, for_other_scanners
 from shared_networks.recipe import Augment, Inference, Recipe, Split
