@@ -57,17 +57,20 @@ def test_held_out_dice_on_the_default_engine_and_the_plain_path(shared, tmp_path
     monai_run(BUNDLE, "train.json", "evaluate.json", dataset_dir=data, output_dir=tmp_path / "auto", device="cpu")
     assert np.mean([float(row["dice"]) for row in rows(tmp_path / "auto/metrics.csv")]) >= 0.88
 
-    masks = sorted(tmp_path.glob("auto/masks/*.nii.gz"))[::8]  # the plain path is slow
+    masks = sorted(tmp_path.glob("auto/masks/*.nii.gz"))
     (tmp_path / "scans").mkdir()
     for mask in masks:
         shutil.copy(data / "imagesTr" / mask.name.replace("_seg", ""), tmp_path / "scans")
-    leanseg("segment", BUNDLE, tmp_path / "scans", tmp_path / "plain", "--engine", "plain", "--device", "cpu")
     options = ["--config_file", BUNDLE / "configs/inference.json", "--bundle_root", BUNDLE, "--device", "cpu"]
     options += ["--dataset_dir", "scans", "--output_dir", "monai"]
     shell(sys.executable, "-m", "monai.bundle", "run", *options, cwd=tmp_path)
-    assert len(masks) == 3 and "OpenVINO" in json.loads((tmp_path / "monai/run.json").read_text())["engine"]
-    for mask, other in itertools.product(masks, ("plain", "monai")):
-        found, truth = voxels(tmp_path / other / mask.name), voxels(data / "labelsTr" / mask.name.replace("_seg", ""))
+    assert len(masks) == 23 and "OpenVINO" in json.loads((tmp_path / "monai/run.json").read_text())["engine"]
+    assert all((voxels(mask) == voxels(tmp_path / "monai" / mask.name)).mean() >= 0.999 for mask in masks)
+
+    plain = Segmenter(BUNDLE, engine="plain", device="cpu")
+    for mask in masks[::8]:  # it is slow
+        name = mask.name.replace("_seg", "")
+        found, truth = plain(data / "imagesTr" / name).mask, voxels(data / "labelsTr" / name)
         assert (found == voxels(mask)).mean() >= 0.999
         for value in (1, 2):
             assert abs(dice(found == value, truth == value) - dice(voxels(mask) == value, truth == value)) < 0.001
