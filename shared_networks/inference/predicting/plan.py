@@ -28,9 +28,9 @@ class Plan:
             first = max(min(body.start - missing // 2, size - side), min(0, (size - side) // 2))
             box.append(slice(first, first + side))
         voxels = math.prod(span.stop - span.start for span in box)
-        runs = passes * len(windows.corners)
-        pays = runs * math.prod(windows.patch) >= max(_LEAST_OVERLAP * passes * voxels, LEAST_WORK)
-        pays &= runs >= FEWEST_WINDOWS
+        covered = len(windows.corners) * math.prod(windows.patch)
+        pays = covered >= _LEAST_OVERLAP * voxels
+        pays &= passes * covered >= LEAST_WORK and passes * len(windows.corners) >= FEWEST_WINDOWS
         fits = passes == 1 or channels * voxels <= _MOST_HELD_VALUES
         return cls(windows, passes, tuple(box) if pays and fits else None)
 
