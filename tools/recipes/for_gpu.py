@@ -13,6 +13,7 @@ from shared_networks.datasets.planning.training import fast_training
 from shared_networks.recipe import Augment, Axes, Fold, Split
 from tools.recipes import abdomen, heart
 from tools.recipes.networks import HALVE, IN_PLANE, LIGHT, network
+from tools.recipes.papers import PAPER_RECIPES
 
 _FAST = fast_training(batch_size=2, thick_slices=True, mirror_axes=())
 _LONG = _FAST.but(optimiser=_FAST.optimiser.but(learning_rate=0.006, weight_decay=0.1), average_share=0.1)
@@ -51,6 +52,7 @@ ABDOMEN = abdomen.ABDOMEN.but(
 
 HEART = heart.HEART.but(
     task=heart.HEART.task.but(spacing_mm=(10, 1.4, 1.4)),
+    credits=PAPER_RECIPES["lhunet_acdc"].credits,  # the shipped card's figures are for other weights
     network=network(
         "LHUNet",
         1,
